@@ -1,0 +1,46 @@
+# Every target sets up what it needs. For another torch or Python, give it an environment of its own:
+#   make test TORCH=2.14.1 PYTHON=python3.13 VENV=.venv-newest
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready-torch-$(TORCH)
+
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test test-gpu docs export lint fresh
+
+demo: $(READY)
+	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
+
+# nbdev_test does not export, and notebooks import each other through the package.
+test: export
+	$(BIN)/nbdev_test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+test-gpu: export
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA device')"
+	$(BIN)/nbdev_test --flags cuda
+	$(BIN)/pytest -q -m cuda
+
+docs: export
+	bash .ci/docs.sh
+
+export: $(READY)
+	$(BIN)/nbdev_export
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+fresh: $(READY)
+	$(BIN)/python .ci/check_fresh.py
+
+# fastai is a peer in tests and benchmarks; its own requirements would replace torch.
+$(READY): settings.ini setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.ready-*
+	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
+	$(BIN)/python -m pip install -q --no-deps fastai==2.8.7
+	touch $@

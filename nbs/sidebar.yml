@@ -1,0 +1,57 @@
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents:
+          - tutorials/tour.ipynb
+      - section: Constructor
+        contents:
+          - construct/constructor.ipynb
+          - section: How it works
+            contents:
+              - construct/dtypes.ipynb
+              - construct/places.ipynb
+              - construct/casts.ipynb
+              - construct/arrays.ipynb
+              - construct/packing.ipynb
+              - construct/walking.ipynb
+              - construct/columns.ipynb
+              - construct/tables.ipynb
+              - construct/readers.ipynb
+      - section: Provenance
+        contents:
+          - provenance/functions.ipynb
+          - provenance/scope.ipynb
+          - provenance/subclass.ipynb
+          - section: How it works
+            contents:
+              - provenance/labels.ipynb
+              - provenance/history.ipynb
+              - provenance/memory.ipynb
+              - provenance/tags.ipynb
+              - provenance/ops.ipynb
+              - provenance/flow.ipynb
+              - provenance/escapes.ipynb
+              - provenance/watcher.ipynb
+              - provenance/stored.ipynb
+      - section: Constraints
+        contents:
+          - constraints/classes.ipynb
+          - constraints/modules.ipynb
+          - constraints/report.ipynb
+          - constraints/cache.ipynb
+          - constraints/loading.ipynb
+          - section: How it works
+            contents:
+              - constraints/links.ipynb
+              - constraints/checked.ipynb
+              - constraints/interface.ipynb
+              - constraints/supports.ipynb
+      - section: Foundations
+        contents:
+          - base/private.ipynb
+          - base/frames.ipynb
+          - base/nested.ipynb
+          - base/tables.ipynb
+          - base/showdoc.ipynb

@@ -1,0 +1,40 @@
+"""A careful tensor constructor, provenance tracking and parameter constraints for PyTorch."""
+
+__version__ = "0.1.0"
+
+from .constraints.cache import cached
+from .constraints.classes import Bounds, GreaterThan, Interval, LessThan, Positive
+from .constraints.modules import constrain, unconstrain
+from .constraints.report import bounds_report
+from .construct.constructor import tensor
+from .provenance.escapes import EscapeError
+from .provenance.functions import (
+    clear_provenance,
+    detach_provenance,
+    gather_provenance,
+    get_provenance,
+    track_provenance,
+)
+from .provenance.scope import tracking
+from .provenance.subclass import ProvenanceTensor
+
+__all__ = [
+    "Bounds",
+    "EscapeError",
+    "GreaterThan",
+    "Interval",
+    "LessThan",
+    "Positive",
+    "ProvenanceTensor",
+    "bounds_report",
+    "cached",
+    "clear_provenance",
+    "constrain",
+    "detach_provenance",
+    "gather_provenance",
+    "get_provenance",
+    "tensor",
+    "track_provenance",
+    "tracking",
+    "unconstrain",
+]

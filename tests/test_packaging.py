@@ -1,0 +1,51 @@
+"""The wheel route: sdist, then wheel, then the README's example with only the run-time requirements."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import PathDistribution, distribution
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parent.parent
+
+
+def link_requirements(package, folder):
+    """Make what `package` requires, and nothing else, importable from `folder`."""
+    for requirement in map(Requirement, package.requires or ()):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            needed = distribution(requirement.name)
+            new = {file.parts[0] for file in needed.files} - {"..", *os.listdir(folder)}
+            for name in new:
+                (folder / name).symlink_to(needed.locate_file(name))
+            if new:
+                link_requirements(needed, folder)
+
+
+def readme_example():
+    cells = json.loads((ROOT / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"]
+    shown = [cell for cell in cells if cell["cell_type"] == "code" and not cell["source"][0].startswith("#|")]
+    printed = "".join(text for cell in shown for output in cell["outputs"] for text in output["text"])
+    return "\n".join("".join(cell["source"]) for cell in shown), printed.strip()
+
+
+def test_a_wheel_from_the_sdist_runs_the_readme_example(tmp_path, run_python):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "tensorkit", source / "tensorkit")
+    for name in ("settings.ini", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    # With neither --sdist nor --wheel, `build` makes the wheel from the sdist.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    link_requirements(PathDistribution(next(site.glob("tensorkit-*.dist-info"))), site)
+
+    assert (site / "tensorkit/py.typed").exists() and not (site / "nbdev").exists()
+    code, printed = readme_example()
+    code += f"\nimport tensorkit\nassert tensorkit.__file__.startswith({str(site)!r})"
+    assert run_python(code, "-S", env={**os.environ, "PYTHONPATH": str(site)}) == printed

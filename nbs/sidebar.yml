@@ -24,6 +24,7 @@ website:
           - provenance/functions.ipynb
           - provenance/scope.ipynb
           - provenance/subclass.ipynb
+          - provenance/pyro_patch.ipynb
           - section: How it works
             contents:
               - provenance/labels.ipynb
@@ -34,6 +35,7 @@ website:
               - provenance/flow.ipynb
               - provenance/escapes.ipynb
               - provenance/watcher.ipynb
+              - provenance/shortcut.ipynb
               - provenance/stored.ipynb
       - section: Constraints
         contents:

@@ -15,6 +15,7 @@ from .provenance.functions import (
     get_provenance,
     track_provenance,
 )
+from .provenance.pyro_patch import patch_pyro
 from .provenance.scope import tracking
 from .provenance.subclass import ProvenanceTensor
 
@@ -33,6 +34,7 @@ __all__ = [
     "detach_provenance",
     "gather_provenance",
     "get_provenance",
+    "patch_pyro",
     "tensor",
     "track_provenance",
     "tracking",

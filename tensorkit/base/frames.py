@@ -30,12 +30,14 @@ def caller_line() -> tuple[str, int]:
     return "<unknown>", 0
 
 # %% ../../nbs/base/frames.ipynb #202ea373
-_DISPATCH = ("tensorkit.", "torch.overrides.", "torch._tensor.", "torch.utils._device.")
-
-
 def direct_caller() -> str:
     "The module and name of the function that made the torch call now being handled."
+    callee = ""
     for module, frame in _frames():
-        if not module.startswith(_DISPATCH):
-            return module + frame.f_code.co_name
+        name = frame.f_code.co_name
+        # A torch function that is written in Python hands itself over, so it is on the stack too.
+        dispatching = module.startswith("tensorkit.") or "torch_function" in name or callee == "handle_torch_function"
+        if not dispatching:
+            return module + name
+        callee = name
     return "<unknown>"

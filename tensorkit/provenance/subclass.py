@@ -6,16 +6,15 @@
 __all__ = ['ProvenanceTensor']
 
 # %% ../../nbs/provenance/subclass.ipynb #e6c59d46
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.private import graph_alias, never_compile, overrides_off
+from ..base.private import graph_alias, overrides_off
 from .labels import as_labels, show_labels
+from .shortcut import torch_function
 from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, add_labels, route_of, untracked_alias, user_attributes
-from .watcher import handle
 
 # %% ../../nbs/provenance/subclass.ipynb #fb5973e9
 class ProvenanceTensor(Tracked):
@@ -34,15 +33,11 @@ class ProvenanceTensor(Tracked):
         tracked = untracked_alias(data)
         add_labels(tracked, route_of(data))
         add_labels(tracked, (labels, None))
-        vars(tracked)["_origin"] = data._origin if isinstance(data, Tracked) else data
+        earlier = getattr(data, "_origin", None)  # one link, so that tracking in a loop builds no chain
+        vars(tracked)["_origin"] = data if earlier is None else earlier
         return tracked
 
-    @classmethod
-    @never_compile
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return handle(func, types, args, kwargs or {}, None)
+    __torch_function__: Any = classmethod(torch_function)
 
     def as_subclass(self, cls: Any) -> Any:
         "The tracked form of `cls`. torch's own method would drop the labels."

@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..base.private import IS_PARAMETER, graph_alias, in_transform, innermost, overrides_off, view_base
 from .history import Route, Step, join
-from .labels import NO_LABELS, Labels, union
+from .labels import NO_LABELS, Labels, covers, union
 from .memory import NO_ROUTE, clock, note_write, writes_to
 
 # %% ../../nbs/provenance/tags.ipynb #720a6a25
@@ -63,11 +63,11 @@ def user_attributes(tensor: Tensor) -> dict[str, object]:
 def set_tag(tensor: Tensor, tag: Tag) -> None:
     "Give `tensor` this tag in place, and a tracked class if it has none."
     cls = type(tensor)
+    if cls is not Tensor and getattr(cls, "plain_class", None) is not Tensor:
+        tensor.__dict__ = dict(vars(tensor))  # someone else may hold it: fastai's tensors share theirs
     if cls is nn.Parameter:
         vars(tensor)[IS_PARAMETER] = True
         cls = Tensor
-    elif cls is not Tensor and plain_class(tensor) not in (Tensor, nn.Parameter):
-        tensor.__dict__ = dict(vars(tensor))  # fastai's tensors share theirs with one another
     vars(tensor)["_tag"] = tag
     if not issubclass(cls, Tracked):
         tensor.__class__ = _tracked_class(cls)
@@ -120,8 +120,9 @@ def write_labels(target: Tensor, route: Route) -> None:
         route = join(route, (union(NO_LABELS, chosen_by), step))
     if not route[0]:
         return
-    note_write(target, route)
-    add_labels(target, route)
+    if writes is None or not covers(writes.route[0], route[0]):
+        note_write(target, route)
+        add_labels(target, route)  # not every layout has a storage
     owner: Tensor | None = target
     with overrides_off():
         while owner is not None:

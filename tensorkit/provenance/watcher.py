@@ -7,7 +7,8 @@ __all__ = ['AUTOGRAD_HANDLERS', 'Listener', 'Watcher', 'current_watcher', 'handl
 
 # %% ../../nbs/provenance/watcher.ipynb #eb800dfe
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from .flow import Context, combine, follow, label_result
 from .history import Route
 from .memory import NO_ROUTE, clock
 from .ops import describe, find_tensors
-from .tags import write_labels
+from .tags import Tracked, route_of, write_labels
 
 # %% ../../nbs/provenance/watcher.ipynb #f4973c67
 class Listener(Protocol):
@@ -84,24 +85,26 @@ def _graph_leaves(roots: list[Tensor]) -> Iterator[Tensor]:
                 pending.append(parent)
 
 
-def _watch_backward(sources: list[Tensor], outer: Watcher | None) -> Watcher:
-    return Watcher(outer.scopes if outer else (), combine("backward", sources, outer))
+@contextmanager
+def _watching_backward(sources: list[Tensor], receivers: Iterable[Tensor], outer: Watcher | None) -> Iterator[Watcher]:
+    "Run a backward pass from `sources`, then label the `.grad` of each of `receivers`."
+    watcher = Watcher(outer.scopes if outer else (), combine("backward", sources, outer))
+    try:
+        with watcher:
+            yield watcher
+    finally:  # a pass that fails half way has written some gradients
+        if watcher.ambient and watcher.ambient[0]:
+            with overrides_off():
+                gradients = [tensor.grad for tensor in (*receivers, *watcher.retained)]
+            for gradient in find_tensors(gradients, []):
+                write_labels(gradient, watcher.ambient)
 
 
 def _backward(outer: Watcher | None, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     roots = find_tensors((tensors,), [])
-    watcher = _watch_backward(find_tensors((grad_tensors,), list(roots)), outer)
-    try:
-        with watcher:
-            _engine_backward(tensors, grad_tensors, **options)
-    finally:  # a pass that fails half way has written some gradients
-        route = watcher.ambient or NO_ROUTE
-        if route[0]:
-            inputs = [leaf for _, leaf in leaves(options.get("inputs")) if isinstance(leaf, Tensor)]
-            with overrides_off():
-                gradients = [tensor.grad for tensor in (*(inputs or _graph_leaves(roots)), *watcher.retained)]
-            for gradient in find_tensors(gradients, []):
-                write_labels(gradient, route)
+    inputs = [leaf for _, leaf in leaves(options.get("inputs")) if isinstance(leaf, Tensor)]
+    with _watching_backward(find_tensors((roots, grad_tensors), []), inputs or _graph_leaves(roots), outer):
+        _engine_backward(tensors, grad_tensors, **options)
 
 
 def _tensor_backward(outer: Watcher | None, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
@@ -111,9 +114,10 @@ def _tensor_backward(outer: Watcher | None, tensor: Tensor, gradient: Any = None
 def _grad(outer: Watcher | None, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     now = clock.now
     sources = find_tensors((outputs, grad_outputs), [])
-    with _watch_backward(sources, outer) as watcher:
+    with _watching_backward(sources, (), outer) as watcher:
         gradients = _engine_grad(outputs, inputs, grad_outputs, **options)
-    return label_result(gradients, watcher.ambient, sources, now) if watcher.ambient[0] else gradients
+    route = watcher.ambient or NO_ROUTE
+    return label_result(gradients, route, sources, now) if route[0] else gradients
 
 # %% ../../nbs/provenance/watcher.ipynb #21971cbc
 def _add_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
@@ -158,6 +162,9 @@ AUTOGRAD_HANDLERS: dict[Any, Callable[..., Any]] = {
 
 def handle(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher | None) -> Any:
     "Run one torch call with its labels."
+    if func in (Tensor.__deepcopy__, Tensor.__repr__) and not isinstance(args[0], Tracked) and route_of(args[0])[0]:
+        # Looking has just found labels on a plain alias and tagged it, and the tracked class has its own method.
+        return getattr(args[0], func.__name__)(*args[1:], **kwargs)
     if func in AUTOGRAD_HANDLERS:
         return AUTOGRAD_HANDLERS[func](watcher, *args, **kwargs)
     return follow(describe(func), func, types, args, kwargs, watcher)

@@ -38,10 +38,11 @@ def run_two_ranks(tmp_path):
 
     def run(code):
         script = tmp_path / "ranks.py"
+        store = (tmp_path / "store").as_uri()
         script.write_text(
             "import sys, torch\n"
             "rank = int(sys.argv[1])\n"
-            f"torch.distributed.init_process_group('gloo', {(tmp_path / 'store').as_uri()!r}, rank=rank, world_size=2)\n"
+            f"torch.distributed.init_process_group('gloo', {store!r}, rank=rank, world_size=2)\n"
             f"{textwrap.dedent(code)}\n"
             "torch.distributed.barrier()\n"
             "torch.distributed.destroy_process_group()\n"

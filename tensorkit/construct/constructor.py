@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..base.private import default_device
 from .arrays import Request, Source, may_overlap
+from .dtypes import limits
 from .readers import read
 
 # %% ../../nbs/construct/constructor.ipynb #b4900521
@@ -50,6 +51,8 @@ def _request(dtype: Any, device: Any, requires_grad: Any, pin_memory: Any, copy:
     "Check the keywords before any data is read, since an iterator can be read only once."
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, such as torch.float32, not {dtype!r}")
+    if dtype is not None:
+        limits(dtype)  # raises for the quantised ones
     for name, flag in (("requires_grad", requires_grad), ("pin_memory", pin_memory), ("copy", copy)):
         if flag is not None and not isinstance(flag, bool):
             raise TypeError(f"{name} must be True, False or None, not {flag!r}")

@@ -96,7 +96,7 @@ def forms(op, sample):
     if op.inplace_variant is not None and not sample.broadcasts_input:
         yield "in-place", Call(op.inplace_variant, sample)
     if op.supports_out:
-        leaves, spec = tree_flatten(Call(op.op, sample).run()[0])
+        leaves = Call(op.op, sample).run()[0]
         if leaves and all(isinstance(leaf, torch.Tensor) for leaf in leaves):
             out = [torch.zeros_like(leaf) for leaf in leaves]
             yield "out", Call(op.op, sample, out=out[0] if len(out) == 1 else tuple(out))

@@ -8,7 +8,7 @@ READY := $(VENV)/.ready-torch-$(TORCH)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-gpu docs export lint fresh
+.PHONY: demo test test-slow test-gpu bench docs export lint fresh
 
 demo: $(READY)
 	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
@@ -17,6 +17,14 @@ demo: $(READY)
 test: export
 	$(BIN)/nbdev_test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# This and `bench` download distilgpt2 from the Hugging Face hub.
+test-slow: export $(VENV)/.ready-transformers
+	$(BIN)/nbdev_test --flags slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
+
+bench: export $(VENV)/.ready-transformers
+	$(BIN)/python .ci/run_notebook.py nbs/benchmarks.ipynb --flags bench --save
 
 test-gpu: export
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA device')"
@@ -43,4 +51,8 @@ $(READY): settings.ini setup.py
 	rm -f $(VENV)/.ready-*
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-deps fastai==2.8.7
+	touch $@
+
+$(VENV)/.ready-transformers: $(READY)
+	$(BIN)/python -m pip install -q transformers
 	touch $@

@@ -690,6 +690,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                           'tensorkit.provenance.ops._params': ( 'provenance/ops.html#_params',
                                                                                 'tensorkit/provenance/ops.py'),
                                           'tensorkit.provenance.ops._sizes': ('provenance/ops.html#_sizes', 'tensorkit/provenance/ops.py'),
+                                          'tensorkit.provenance.ops._sizes_by_name': ( 'provenance/ops.html#_sizes_by_name',
+                                                                                       'tensorkit/provenance/ops.py'),
                                           'tensorkit.provenance.ops._slots': ('provenance/ops.html#_slots', 'tensorkit/provenance/ops.py'),
                                           'tensorkit.provenance.ops._unread': ( 'provenance/ops.html#_unread',
                                                                                 'tensorkit/provenance/ops.py'),

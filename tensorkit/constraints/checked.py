@@ -129,8 +129,12 @@ class CheckedBounds(HookedModule):
                 return dict.fromkeys((dtype, *_FLOATS), f"bounds cannot be of {dtype}")
             held = lower.to(dtype), upper.to(dtype)
             own = fault_in(*held, (lower, upper)) or self.kind_fault(lower, upper)
-            faults = {raw: own or fault_in(*round_inward(*held, raw), (lower, upper)) for raw in _FLOATS}
-        return {raw: fault for raw, fault in faults.items() if fault}
+            faults = {}
+            for raw in _FLOATS:
+                nearest, inward = (held[0].to(raw), held[1].to(raw)), round_inward(*held, raw)
+                if fault := own or fault_in(*nearest, (lower, upper)) or fault_in(*inward, (lower, upper)):
+                    faults[raw] = fault
+        return faults
 
     def _set_bounds(self, lower: Any, upper: Any, dtype: torch.dtype, device: torch.device) -> None:
         exact = to_host(lower, "lower_bound"), to_host(upper, "upper_bound")
@@ -157,13 +161,13 @@ class CheckedBounds(HookedModule):
                 bounds.append(torch.where(held == exact.to(buffer.dtype).double(), exact, held))
         return bounds[0], bounds[1]
 
-    def _refill(self, exact: tuple[Tensor, Tensor]) -> None:
+    def _refill(self, exact: tuple[Tensor, Tensor], faults: dict[torch.dtype, str]) -> None:
         "Round the buffers afresh after torch has replaced or overwritten them."
         for name, bound in zip(NAMES, exact, strict=True):
             buffer = buffers_of(self)[name]
             if not (bound.is_meta or buffer.is_meta or same_bound(buffer, bound.to(buffer.dtype))):
                 buffers_of(self)[name] = bound.to(buffer.dtype).to(buffer.device, copy=True)
-        self._exact, self._faults = exact, self._validate(*exact, self.lower_bound.dtype)
+        self._exact, self._faults = exact, faults
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in NAMES:
@@ -174,20 +178,21 @@ class CheckedBounds(HookedModule):
     def around_conversion(self, convert: Callable[[], object]) -> None:
         exact = self.exact_bounds()
         convert()
-        self._refill(exact)
+        self._refill(exact, self._validate(*exact, self.lower_bound.dtype))
 
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
     ) -> None:
         keys = [prefix + name for name in NAMES]
-        lower, upper = map(_loaded_bound, keys, map(state.get, keys), self.exact_bounds())
-        dtype = self.lower_bound.dtype
-        if notes.get("assign_to_params_buffers"):
-            dtype = state.get(keys[0], self.lower_bound).dtype
-        fault = self._validate(lower, upper, dtype).get(dtype)
-        if fault:
+        saved = [state.pop(key, None) for key in keys]  # torch would take them one at a time, and unchecked
+        lower, upper = map(_loaded_bound, keys, saved, self.exact_bounds())
+        like = saved[0] if notes.get("assign_to_params_buffers") and saved[0] is not None else self.lower_bound
+        faults = self._validate(lower, upper, like.dtype)
+        if fault := faults.get(like.dtype):
             raise LoadError(f"cannot load {prefix}{NAMES[0]} and {NAMES[1]} into {type(self).__name__}: {fault}")
-        state.update({key: state[key].clone() for key in keys if key in state})  # `assign=True` would alias them
+        if like is not self.lower_bound:
+            for name, bound in zip(NAMES, (lower, upper), strict=True):
+                buffers_of(self)[name] = bound.to(like.dtype).to(like.device, copy=True)
+        self._refill((lower, upper), faults)
         missing = load()
-        missing[:] = [key for key in missing if key not in keys]  # older GPyTorch checkpoints have no bounds
-        self._refill((lower, upper))
+        missing[:] = [key for key in missing if key not in keys]  # loaded above; older GPyTorch files have none

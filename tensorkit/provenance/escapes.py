@@ -83,7 +83,7 @@ def _shaping(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     if op.name in _SHAPED_BY_ALL or (op.name == "where" and len(values) == 1):
         return values
     if op.name in _SHAPED_BY_REST:
-        return values[1:] if args else values
+        return values[1:2] if args else values
     if op.name == "repeat_interleave" and kwargs.get("output_size") is None:
         return [op.argument("repeats", args, kwargs, default=values[0])]
     if op.name in _SHAPED_BY_FIRST:

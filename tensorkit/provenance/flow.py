@@ -135,6 +135,8 @@ class Flow:
 def _lanes(op: Op, args: Sequence[Any], kwargs: dict[str, Any], context: Context | None) -> list[Flow]:
     if op.kind is Kind.PER_OPERAND:
         return [Flow(op, (tensor,), {}, context) for tensor in find_tensors(args, [])]
+    if op.kind is Kind.PACKING:
+        return [Flow(op, args, kwargs, context), Flow(op, args[1:2], {}, context)]
     count = len(args[0] if args else kwargs["self"])
 
     def item(value: Any, lane: int) -> Any:
@@ -174,7 +176,7 @@ def follow(
     "Run `func` and move labels as `op` says."
     if op.kind is Kind.PASSIVE:
         return run(func, types, args, kwargs, context)
-    if op.kind in (Kind.PER_ITEM, Kind.PER_OPERAND):
+    if op.kind in (Kind.PER_ITEM, Kind.PER_OPERAND, Kind.PACKING):
         lanes = _lanes(op, args, kwargs, context)
         return _finish_lanes(lanes, run(func, types, args, kwargs, context))
     flow = Flow(op, args, kwargs, context)

@@ -30,6 +30,7 @@ class Kind(Enum):
     PASSIVE = auto()  # not at all: it returns no tensor, or one that has its own labels, such as `.grad`
     PER_ITEM = auto()  # from item i of each list to item i of the others
     PER_OPERAND = auto()  # from operand i to result i
+    PACKING = auto()  # as usual, but the second result, the sequences' lengths, comes from the second argument alone
     RESHAPE = auto()  # to the first argument, whose memory is not written
     REBIND = auto()  # the first argument takes the memory of the second
 
@@ -59,6 +60,7 @@ _KINDS = {
         is_cuda is_meta is_nested size dim numel stride is_contiguous is_floating_point is_complex __len__ tolist
         __reduce_ex__""",
     Kind.PER_OPERAND: "broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d",
+    Kind.PACKING: "_pack_padded_sequence _pad_packed_sequence",
     Kind.RESHAPE: """t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_ resize_ resize_as_
         requires_grad_ detach_ share_memory_ rename_""",
     Kind.REBIND: "data= set_",
@@ -121,6 +123,12 @@ def _sizes(schemas: list[Any]) -> set[Slot]:
     return sizes - _slots(schemas, lambda a: any(word in str(a.type) for word in ("Tensor", "number", "float")))
 
 
+def _sizes_by_name(params: tuple[str, ...]) -> set[Slot]:
+    "For a function with no schema, such as `interpolate`."
+    names = [name for name in params if name.endswith(("size", "shape", "scale_factor"))]
+    return {*names, *map(params.index, names)}
+
+
 def _written_by_schema(func: Any, schemas: list[Any]) -> set[Slot]:
     if inspect.isfunction(func):  # its parameters need not be in the schema's order
         return set()
@@ -149,8 +157,9 @@ def describe(func: Any) -> Op:
         name = f"distributed.{name}"
     views = name == "__getitem__" or any(r.alias_info is not None for s in schemas[:1] for r in s.returns)
     silent = not {"running_mean", "max_norm", "inplace", "grad_scale", "grads"}.isdisjoint(params)
-    slots = map(frozenset, (written, _unread(name, first), _sizes(schemas)))
-    return Op(name, _kind(name), params, next(slots), next(slots), next(slots), views and not written, silent)
+    unread = frozenset(_unread(name, first))
+    sizes = frozenset(_sizes(schemas) if schemas else _sizes_by_name(params))
+    return Op(name, _kind(name), params, frozenset(written), unread, sizes, views and not written, silent)
 
 # %% ../../nbs/provenance/ops.ipynb #3ff67655
 def roles(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slots, Slots]:

@@ -26,9 +26,11 @@ _sorts: dict[Any, int] = {}
 
 def _sort_of(func: Any) -> int:
     op = describe(func)
+    if func in AUTOGRAD_HANDLERS:  # first, since `torch.autograd.grad` has the name of the passive `.grad`
+        return _GENERAL
     if op.kind is Kind.PASSIVE:
         return _PASSIVE
-    if op.kind is not Kind.ORDINARY or op.unread or op.writes_silently or func in AUTOGRAD_HANDLERS:
+    if op.kind is not Kind.ORDINARY or op.unread or op.writes_silently:
         return _GENERAL
     if op.written:
         only_first = {slot for slot in op.written if isinstance(slot, int)} == {0} and op.name.endswith("_")

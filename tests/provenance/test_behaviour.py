@@ -180,6 +180,7 @@ ESCAPES = {
     "arange": lambda x, n: torch.arange(n),
     "topk": lambda x, n: torch.ones(3).topk(n),
     "pad": lambda x, n: F.pad(torch.ones(3), (0, n)),
+    "interpolate": lambda x, n: F.interpolate(torch.ones(1, 1, 2), size=n),
     "untyped_storage": lambda x, n: x.untyped_storage(),
 }
 

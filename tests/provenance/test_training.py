@@ -182,6 +182,23 @@ def test_every_way_to_a_gradient():
     assert [escape.op for escape in t.escapes] == ["item"]
 
 
+@scopes
+def test_a_gradient_penalty(scope):
+    weight, x = nn.Parameter(torch.ones(2)), track_provenance(torch.ones(2), "x")
+    with scope():
+        (slope,) = torch.autograd.grad((weight * weight * x).sum(), weight, create_graph=True)
+        slope.square().sum().backward()
+    assert get_provenance(slope) == get_provenance(weight.grad) == {"x"} and weight.grad.tolist() == [8, 8]
+
+
+def test_packed_sequences_with_plain_lengths_are_no_escape():
+    x = track_provenance(torch.rand(2, 2, 3), "x")
+    with tracking(on_escape="raise"):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 1])
+        output, lengths = nn.utils.rnn.pad_packed_sequence(nn.LSTM(3, 2)(packed)[0])
+    assert get_provenance(output) == {"x"} and not get_provenance((packed.batch_sizes, lengths))
+
+
 def test_a_hand_written_update_through_data():
     model = nn.Linear(2, 1)
     with tracking():

@@ -50,10 +50,22 @@ website:
               - constraints/checked.ipynb
               - constraints/interface.ipynb
               - constraints/supports.ipynb
+      - section: Syncs
+        contents:
+          - syncs/scopes.ipynb
+          - section: How it works
+            contents:
+              - syncs/residency.ipynb
+              - syncs/moves.ipynb
+              - syncs/rules.ipynb
+              - syncs/listener.ipynb
+              - syncs/exactness.ipynb
+              - syncs/debug_mode.ipynb
       - section: Foundations
         contents:
           - base/private.ipynb
           - base/frames.ipynb
           - base/nested.ipynb
+          - base/tensors.ipynb
           - base/tables.ipynb
           - base/showdoc.ipynb

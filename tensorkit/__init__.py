@@ -18,6 +18,7 @@ from .provenance.functions import (
 from .provenance.pyro_patch import patch_pyro
 from .provenance.scope import tracking
 from .provenance.subclass import ProvenanceTensor
+from .syncs.scopes import SyncError, allow_syncs, find_syncs, forbid_syncs
 
 __all__ = [
     "Bounds",
@@ -27,11 +28,15 @@ __all__ = [
     "LessThan",
     "Positive",
     "ProvenanceTensor",
+    "SyncError",
+    "allow_syncs",
     "bounds_report",
     "cached",
     "clear_provenance",
     "constrain",
     "detach_provenance",
+    "find_syncs",
+    "forbid_syncs",
     "gather_provenance",
     "get_provenance",
     "patch_pyro",

@@ -29,7 +29,7 @@ class LoadError(ValueError, RuntimeError):
 def to_host(value: Any, what: str) -> Tensor:
     "A float64 copy of a number, a sequence or a tensor. One on `meta` has no values, and stays there."
     if isinstance(value, Tensor) and not value.is_complex():
-        return value.detach().to("meta" if value.is_meta else "cpu", copy=True).double()
+        return (value if value.is_meta else value.cpu()).detach().to(torch.float64, copy=True)
     if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
         return torch.stack([to_host(item, what) for item in value])
     if isinstance(value, Tensor) or np.asarray(value).dtype.kind not in "biuf":

@@ -36,7 +36,7 @@ def tensor(
     with torch.set_grad_enabled(torch.is_grad_enabled() if requires_grad is None else requires_grad):
         source = read(data, request)
         result = _move(source, request)
-        copied = source.copied or result is not source.tensor
+        copied = source.copied or result.device != source.tensor.device
         if pin_memory:
             result, copied = _pin(result, copied, request)
         if not copied and (copy or (requires_grad and _cannot_train(result, request))):
@@ -68,10 +68,10 @@ def _move(source: Source, request: Request) -> Tensor:
     device = request.device or (None if source.has_device else default_device())
     if device is None:
         return source.tensor
-    moved = source.tensor.to(device)
-    if moved.device == source.tensor.device:
-        return source.tensor
-    request.allow_copy(f"it must move from {source.tensor.device} to {device}")
+    is_numbered_cpu = device.index is not None and device.type == "cpu"  # torch would copy from "cpu" to "cpu:0"
+    moved = source.tensor.cpu() if is_numbered_cpu else source.tensor.to(device)
+    if moved.device != source.tensor.device:
+        request.allow_copy(f"it must move from {source.tensor.device} to {device}")
     return moved
 
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.private import overrides_off
 from .arrays import Request, Source, array_dtype
 from .casts import Cast, cast_tensor, check_number, fill, store
 from .dtypes import Array, allocate, check_size, limits, promote_items, python_dtype, wrap
@@ -199,11 +200,16 @@ def _pack(chunk: list[Any]) -> tuple[Array | Tensor, torch.dtype] | None:
         block = read_regular(chunk, torch.float64)
         for _ in shape[1:] if block is not None else ():
             flat = [item for row in flat for item in row]
-        return (block.numpy(), python_dtype(float)) if block is not None and only_type(flat) is float else None
+        return (_as_array(block), python_dtype(float)) if block is not None and only_type(flat) is float else None
     block = read_regular(chunk, None)
     if block is None or (kind in (int, bool) and block.is_floating_point()):
         return None
-    return block.numpy() if kind is not Tensor and limits(block.dtype).native else block, block.dtype
+    return _as_array(block) if kind is not Tensor and limits(block.dtype).native else block, block.dtype
+
+
+def _as_array(block: Tensor) -> Array:
+    with overrides_off():  # it was made from an array a moment ago, so this is no sync
+        return block.numpy()
 
 # %% ../../nbs/construct/walking.ipynb #9ffb8c70
 def _fill_piece(out: Array, piece: list[Any] | Array, cast: Cast, offset: int) -> None:

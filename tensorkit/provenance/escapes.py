@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.frames import direct_caller
+from ..base.frames import direct_caller, show_line
 from ..base.private import overrides_off
+from ..base.tensors import find_tensors
 from .labels import show_labels
-from .ops import Op, find_tensors
+from .ops import Op
 
 # %% ../../nbs/provenance/escapes.ipynb #a54ece29
 @dataclass(unsafe_hash=True)
@@ -30,7 +31,7 @@ class Escape:
     count: int = field(default=1, compare=False)
 
     def __str__(self) -> str:
-        return f"{show_labels(self.labels)} escaped through {self.op} at {self.filename}:{self.lineno}"
+        return f"{show_labels(self.labels)} escaped through {self.op} at {show_line(self.filename, self.lineno)}"
 
 # %% ../../nbs/provenance/escapes.ipynb #bd08e39d
 class EscapeError(RuntimeError):

@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from ..base.frames import caller_line
 from ..base.nested import with_items
 from ..base.private import in_transform, overrides_functions, subclasses_off
+from ..base.tensors import find_tensors, storage_of
 from .history import Route, join, make_step
 from .labels import NO_LABELS, covers, union
-from .memory import NO_ROUTE, clock, note_selection, storage_of
-from .ops import Kind, Op, find_tensors, roles
+from .memory import NO_ROUTE, clock, note_selection
+from .ops import Kind, Op, roles
 from .tags import add_labels, remove_tag, route_of, set_tag, untracked_alias, write_labels
 
 # %% ../../nbs/provenance/flow.ipynb #c1d01c4f

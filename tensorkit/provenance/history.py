@@ -9,6 +9,7 @@ __all__ = ['Route', 'Step', 'make_step', 'join', 'trail']
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from ..base.frames import show_line
 from .labels import NO_LABELS, Labels, covers, union
 
 # %% ../../nbs/provenance/history.ipynb #6c8e20ad
@@ -26,7 +27,7 @@ class Step:
     depth: int = field(repr=False)
 
     def __str__(self) -> str:
-        return f"{self.op} at {self.filename}:{self.lineno}"
+        return f"{self.op} at {show_line(self.filename, self.lineno)}"
 
 # %% ../../nbs/provenance/history.ipynb #fe670070
 def _depth(route: Route) -> int:

@@ -15,9 +15,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..base.private import VMAP_EXIT, innermost
+from ..base.tensors import tensors_in
 from .escapes import Escape, EscapeError
 from .flow import label_result
-from .functions import tensors_in
 from .history import Step, trail
 from .memory import clock
 from .tags import route_of

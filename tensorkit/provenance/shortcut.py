@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.private import in_transform, never_compile, subclasses_off
+from ..base.tensors import ATOMS, find_tensors
 from .flow import label_result
 from .labels import MOST_IN_A_SET, NO_LABELS, Labels, union
 from .memory import clock
-from .ops import ATOMS, Kind, describe, find_tensors
+from .ops import Kind, describe
 from .tags import route_of, write_labels
 from .watcher import AUTOGRAD_HANDLERS, handle
 

@@ -8,9 +8,10 @@ __all__ = ['ProvenanceTensor']
 # %% ../../nbs/provenance/subclass.ipynb #e6c59d46
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..base.private import graph_alias, overrides_off
+from ..base.private import any_function_mode, graph_alias, overrides_off
 from .labels import as_labels, show_labels
 from .shortcut import torch_function
 from .stored import deepcopy_tracked, reduce_tracked
@@ -58,6 +59,8 @@ class ProvenanceTensor(Tracked):
         return format(self.item(), spec) if self.dim() == 0 and not self.is_meta else format(repr(self), spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if any_function_mode() and self.layout is torch.strided and not self.is_nested:
+            repr(self.new_empty(0))  # the real printing is hidden below, and `find_syncs` must hear of it
         with overrides_off():
             parts = [repr(untracked_alias(self, keep_graph=False)).removesuffix(")")]
             if self.grad_fn is not None:

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from ..base.frames import caller_line
 from ..base.nested import leaves
-from ..base.private import function_modes, never_compile, overrides_off, without_dispatch
+from ..base.private import engine_backward, engine_grad, function_modes, never_compile, overrides_off
+from ..base.tensors import find_tensors, graph_leaves
 from .escapes import Escape, escaping, is_harmless
 from .flow import Context, combine, follow, label_result
 from .history import Route
 from .memory import NO_ROUTE, clock
-from .ops import describe, find_tensors
+from .ops import describe
 from .tags import Tracked, route_of, write_labels
 
 # %% ../../nbs/provenance/watcher.ipynb #f4973c67
@@ -65,26 +66,6 @@ def current_watcher() -> Watcher | None:
     return next((mode for mode in reversed(function_modes()) if isinstance(mode, Watcher)), None)
 
 # %% ../../nbs/provenance/watcher.ipynb #34ab90a0
-_engine_backward = without_dispatch(torch.autograd.backward)
-_engine_grad = without_dispatch(torch.autograd.grad)
-
-
-def _graph_leaves(roots: list[Tensor]) -> Iterator[Tensor]:
-    "The tensors that a backward pass from `roots` accumulates gradients in."
-    yield from (root for root in roots if root.grad_fn is None)
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            yield node.variable
-        for parent, _ in edges:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-
-
 @contextmanager
 def _watching_backward(sources: list[Tensor], receivers: Iterable[Tensor], outer: Watcher | None) -> Iterator[Watcher]:
     "Run a backward pass from `sources`, then label the `.grad` of each of `receivers`."
@@ -103,8 +84,8 @@ def _watching_backward(sources: list[Tensor], receivers: Iterable[Tensor], outer
 def _backward(outer: Watcher | None, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     roots = find_tensors((tensors,), [])
     inputs = [leaf for _, leaf in leaves(options.get("inputs")) if isinstance(leaf, Tensor)]
-    with _watching_backward(find_tensors((roots, grad_tensors), []), inputs or _graph_leaves(roots), outer):
-        _engine_backward(tensors, grad_tensors, **options)
+    with _watching_backward(find_tensors((roots, grad_tensors), []), inputs or graph_leaves(roots), outer):
+        engine_backward(tensors, grad_tensors, **options)
 
 
 def _tensor_backward(outer: Watcher | None, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
@@ -115,7 +96,7 @@ def _grad(outer: Watcher | None, outputs: Any, inputs: Any, grad_outputs: Any = 
     now = clock.now
     sources = find_tensors((outputs, grad_outputs), [])
     with _watching_backward(sources, (), outer) as watcher:
-        gradients = _engine_grad(outputs, inputs, grad_outputs, **options)
+        gradients = engine_grad(outputs, inputs, grad_outputs, **options)
     route = watcher.ambient or NO_ROUTE
     return label_result(gradients, route, sources, now) if route[0] else gradients
 

@@ -61,6 +61,20 @@ website:
               - syncs/listener.ipynb
               - syncs/exactness.ipynb
               - syncs/debug_mode.ipynb
+      - section: Analysis
+        contents:
+          - analysis/graph.ipynb
+          - analysis/positions.ipynb
+          - section: How it works
+            contents:
+              - analysis/sandbox.ipynb
+              - analysis/names.ipynb
+              - analysis/gradients.ipynb
+              - analysis/drawing.ipynb
+              - analysis/findings.ipynb
+              - analysis/changes.ipynb
+              - analysis/layers.ipynb
+              - analysis/evidence.ipynb
       - section: Foundations
         contents:
           - base/private.ipynb

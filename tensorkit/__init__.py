@@ -2,6 +2,8 @@
 
 __version__ = "0.1.0"
 
+from .analysis.graph import dependencies, mark
+from .analysis.positions import probe
 from .constraints.cache import cached
 from .constraints.classes import Bounds, GreaterThan, Interval, LessThan, Positive
 from .constraints.modules import constrain, unconstrain
@@ -34,12 +36,15 @@ __all__ = [
     "cached",
     "clear_provenance",
     "constrain",
+    "dependencies",
     "detach_provenance",
     "find_syncs",
     "forbid_syncs",
     "gather_provenance",
     "get_provenance",
+    "mark",
     "patch_pyro",
+    "probe",
     "tensor",
     "track_provenance",
     "tracking",

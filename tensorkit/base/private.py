@@ -7,8 +7,8 @@ __all__ = ['subclasses_off', 'overrides_off', 'function_modes', 'overrides_are_o
            'engine_grad', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT', 'overrides_functions',
            'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version', 'sparse_values', 'innermost',
            'default_device', 'parameters_of', 'buffers_of', 'children_of', 'HookedModule', 'in_backward',
-           'backward_node', 'saving_is_hooked', 'is_operator', 'schemas_of', 'OperatorMode', 'with_lazy_bits',
-           'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
+           'backward_node', 'in_custom_forward', 'saving_is_hooked', 'is_operator', 'schemas_of', 'OperatorMode',
+           'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
 
 # %% ../../nbs/base/private.ipynb #b6aba26b
 from collections.abc import Callable, Iterator, Sequence
@@ -174,6 +174,11 @@ def backward_node() -> str | None:
     "The name of the graph node that this thread is running, such as `MulBackward0`."
     node = torch._C._current_autograd_node()
     return None if node is None else str(node.name())
+
+
+def in_custom_forward() -> bool:
+    "Whether this thread is inside the `forward` of an `autograd.Function`, which switches both modes of autograd off."
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def saving_is_hooked() -> bool:

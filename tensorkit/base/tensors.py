@@ -42,9 +42,9 @@ def tensors_in(x: object) -> Iterator[Tensor]:
             yield leaf
 
 # %% ../../nbs/base/tensors.ipynb #fb4a729e
-def graph_nodes(roots: Iterable[Tensor]) -> Iterator[Any]:
-    "Each node of the autograd graph behind `roots`, once."
-    pending: list[Any] = list({root.grad_fn for root in roots} - {None})
+def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    "Each node of the autograd graph behind `roots`, once. A root is a tensor or a node."
+    pending: list[Any] = list({root.grad_fn if isinstance(root, Tensor) else root for root in roots} - {None})
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -55,9 +55,9 @@ def graph_nodes(roots: Iterable[Tensor]) -> Iterator[Any]:
                 pending.append(parent)
 
 
-def graph_leaves(roots: list[Tensor]) -> Iterator[Tensor]:
+def graph_leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
     "The tensors that a backward pass from `roots` accumulates gradients in."
-    yield from (root for root in roots if root.grad_fn is None)
+    yield from (root for root in roots if isinstance(root, Tensor) and root.grad_fn is None)
     yield from (node.variable for node in graph_nodes(roots) if hasattr(node, "variable") and not node.next_functions)
 
 # %% ../../nbs/base/tensors.ipynb #86b11872

@@ -43,16 +43,15 @@ _GIVE_VALUES = frozenset(
     __bool__ __int__ __float__ __complex__ __index__ __long__ __nonzero__ __contains__ __format__
     __array__ __dlpack__ __cuda_array_interface__ storage untyped_storage""".split()  # noqa: SIM905
 )
-_ONLY_CHECKS = (
-    "torch.distributions.distribution.__init__",
-    "torch.distributions.distribution._validate_sample",
-)
+_ONLY_CHECKS = (".__init__", "._validate_sample", ".check")  # in `torch.distributions`
 
 
 def is_harmless(op: Op) -> bool:
     "Whether torch made the call itself, only to raise on bad arguments or to allocate memory."
     caller = direct_caller()
-    return caller in _ONLY_CHECKS or (op.name.endswith("storage") and caller.startswith("torch."))
+    if caller.startswith("torch.distributions.") and caller.endswith(_ONLY_CHECKS):
+        return op.name == "__bool__"
+    return op.name.endswith("storage") and caller.startswith("torch.")
 
 # %% ../../nbs/provenance/escapes.ipynb #8b332adc
 _SHAPED_BY_ALL = frozenset(

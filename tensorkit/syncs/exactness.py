@@ -35,7 +35,8 @@ OnNode = Callable[[str, Any, Any], None]  # takes the node's name, the gradients
 
 
 def _hook(node: Any, on_node: OnNode, stack: ExitStack) -> None:
-    name, modes = node.name(), []
+    name = node.name()
+    modes: list[Any] = []
 
     def after(gave: Any, got: Any) -> None:
         push_operator_mode(modes.pop())

@@ -1,0 +1,331 @@
+"""Sources, reasons for a missing gradient, marks and pictures."""
+
+import inspect
+import re
+import shutil
+import threading
+from collections import namedtuple
+from functools import partial
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+import torch.distributions as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tensorkit import Interval, cached, constrain, dependencies, get_provenance, mark, track_provenance
+
+
+class Through(nn.Module):
+    """Has the parameters `p` and `q` and the buffer `store`, and computes what it is told to."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.p, self.q = nn.Parameter(torch.rand(3) + 1), nn.Parameter(torch.rand(3))
+        self.register_buffer("store", torch.zeros(3))
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, passes):
+        ctx.passes = passes
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient if ctx.passes else None, None
+
+
+def under(mode, function):
+    with mode():
+        return function()
+
+
+def analyse(function):
+    return dependencies(Through(function), torch.rand(3))
+
+
+CUTS = [
+    ("detach", lambda m, x: m.q * m.p.detach()),
+    ("data", lambda m, x: m.q * m.p.data),
+    ("detach", lambda m, x: m.q * (m.p * 2).detach_()),
+    ("argmax", lambda m, x: m.q[(m.p * x).argmax()]),
+    ("topk", lambda m, x: m.q[m.p.topk(2).indices]),
+    ("gt", lambda m, x: torch.where(m.p > x, m.q, 0)),
+    ("long", lambda m, x: m.q * m.p.long()),
+    ("item", lambda m, x: m.q * m.p.sum().item()),
+    ("argmin", lambda m, x: m.q[m.p.argmin().item()]),
+    ("tensor", lambda m, x: m.q * torch.tensor([m.p[0], m.p[1], 1.0])),
+    ("sample", lambda m, x: m.q * mark("z", dist.Normal(m.p, 1.0).sample())),
+    ("argmax", lambda m, x: (m.p.detach(), m.q[m.p.argmax()])[1]),
+    ("detach", lambda m, x: m.q * Round.apply(m.p, True).detach()),
+    ("detach", lambda m, x: m.q * m.store.copy_(m.p.detach())),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize(("op", "function"), CUTS)
+def test_a_cut_names_its_op_and_line(op, function):
+    line = function.__code__.co_firstlineno
+    assert analyse(function).unused == {"p": f"gradient cut by {op} at test_dependencies.py:{line}"}
+
+
+@pytest.mark.parametrize(
+    ("reason", "function"),
+    [
+        ("never used", lambda m, x: m.q * x),
+        ("never used", lambda m, x: m.q.to(m.p).view(m.p.shape) + torch.zeros_like(m.p) + m.p.element_size()),
+        ("result discarded", lambda m, x: (m.p * x, m.q)[1]),
+        ("result discarded", lambda m, x: (m.store.copy_(m.p.detach()), m.q)[1]),
+        ("gradient cut by no_grad", lambda m, x: m.q * under(torch.no_grad, lambda: m.p * x)),
+        ("gradient cut by no_grad", lambda m, x: m.q * under(torch.no_grad, lambda: m.p[:1])),
+        ("gradient cut by no_grad", lambda m, x: (under(torch.no_grad, lambda: x.__setitem__(0, m.p[0])), m.q * x)),
+        ("gradient cut by inference_mode", lambda m, x: m.q + under(torch.inference_mode, lambda: m.p * x)),
+        ("gradient cut by autograd.Function", lambda m, x: m.q * Round.apply(m.p, False)),
+        (None, lambda m, x: m.q * Round.apply(m.p, True)),
+        (None, lambda m, x: m.q * m.p.round()),
+        (None, lambda m, x: (m.q, m.p)),
+        (None, lambda m, x: m.q * m.p.detach() + m.p),
+        (None, lambda m, x: m.q * mark("z", dist.Normal(m.p, 1.0).rsample())),
+        (None, lambda m, x: checkpoint(lambda q: q * m.p, m.q, use_reentrant=True)),
+        (None, lambda m, x: checkpoint(lambda q: q * m.p, m.q, use_reentrant=False)),
+    ],
+)
+def test_unused_is_what_a_backward_pass_leaves_out(reason, function):
+    model = Through(function)
+    unused = dependencies(model, torch.rand(3)).unused
+    assert {name: text.partition(" at ")[0] for name, text in unused.items()} == ({"p": reason} if reason else {})
+
+    result = model(torch.rand(3))
+    sum(out.sum() for out in (result if isinstance(result, tuple) else [result]) if out is not None).backward()
+    assert {name for name, parameter in model.named_parameters() if parameter.grad is None} == set(unused)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(mode):
+    model = Through(lambda m, x: m.q * x)
+    with mode():
+        assert dependencies(model, torch.rand(3)).unused == {"p": "never used"}
+
+
+def test_a_frozen_parameter_is_a_source_and_not_unused():
+    d = dependencies(Through(lambda m, x: m.q * x).requires_grad_(False), torch.rand(3))
+    assert (d.sources, d.unused) == ({"output": {"q", "x"}}, {})
+
+
+def test_a_tensor_computed_before_the_call_leads_back_to_its_parameter():
+    model = Through(lambda m, x: m.doubled * m.q)
+    model.doubled = 2 * model.p
+    d = dependencies(model, torch.rand(3))
+    assert (d.sources, d.unused) == ({"output": {"p", "q"}}, {})
+
+
+def test_sources_go_through_buffer_writes_and_their_views():
+    def function(m, x):
+        before = m.store + 0
+        m.store[x.argmax()] = m.p[0]
+        return {"before": before, "after": m.window + 0}
+
+    model = Through(function)
+    model.register_buffer("window", model.store[:2])
+    assert dependencies(model, torch.rand(3)).sources == {"before": {"store"}, "after": {"window", "x", "p"}}
+
+
+def test_batchnorm_reads_its_statistics_only_when_evaluating():
+    norm, x = nn.BatchNorm1d(2), torch.randn(4, 2)
+    assert dependencies(norm, x).sources["output"] == {"input", "weight", "bias"}
+    assert dependencies(norm.eval(), x).sources["output"] == {"input", "weight", "bias", "running_mean", "running_var"}
+
+
+def test_a_tied_parameter_has_its_first_name():
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    assert dependencies(model, torch.tensor([1])).sources == {"output": {"input", "0.weight"}}
+
+
+def test_names_of_inputs_and_outputs():
+    Pair = namedtuple("Pair", "left right")
+    x = torch.ones(2)
+
+    def fn(a, batch, *rest, **options):
+        return Pair(a + batch["ids"][0], [rest[0] * 1, options["fn"] * 1, None])
+
+    assert dependencies(fn, x, {"ids": [x], "n": 3}, x, fn=x).sources == {
+        "left": {"a", "batch.ids.0"},
+        "right.0": {"rest.0"},
+        "right.1": {"fn"},
+    }
+    assert dependencies(lambda x, y: (x, y), x, x).sources == {"output.0": {"x"}, "output.1": {"y"}}
+    assert dependencies(torch.add, x, other=x).sources == {"output": {"args.0", "other"}}
+
+
+def test_modules_behind_methods_partials_and_arguments():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    for d in (dependencies(model.forward, x), dependencies(partial(model.forward), x)):
+        assert d.sources == {"output": {"input", "weight", "bias"}}
+    assert dependencies(lambda net, x: net(x), model, x).sources == {"output": {"x", "net.weight", "net.bias"}}
+
+
+def test_a_distribution_is_an_output():
+    d = analyse(lambda m, x: dist.Independent(dist.Normal(m.q * x, m.p), 1))
+    assert (d.sources, d.unused) == ({"output": {"x", "p", "q"}}, {})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dependencies(lambda net, **rest: x, nn.Linear(1, 1), **{"net.bias": x}),
+        lambda x: dependencies(lambda x: {"a.b": x, "a": {"b": x}}, x),
+        lambda x: dependencies(lambda x: [mark("z", x), mark("z", x)], x),
+        lambda x: dependencies(lambda x: {"z": 2 * mark("z", x)}, x),
+        lambda x: dependencies(Through(lambda m, x: mark("p", x)), x),
+    ],
+)
+def test_colliding_names(call):
+    with pytest.raises(ValueError, match="two things are called"):
+        call(torch.ones(1))
+
+
+def test_a_mark_may_be_returned_under_its_own_name():
+    assert dependencies(lambda x: {"z": mark("z", x + 1)}, torch.ones(1)).sources == {"z": {"x"}}
+
+
+def test_the_users_own_labels_stay_out_of_the_report():
+    model, x = nn.Linear(2, 2), track_provenance(torch.ones(2), "bias")
+    with torch.no_grad():
+        model.weight += track_provenance(torch.ones(2), "train")
+    other = track_provenance(torch.ones(2), "other")
+    d = dependencies(lambda net, x: (net(x), x * other * other.sum().item()), model, x)
+    assert d.sources == {"output.0": {"x", "net.weight", "net.bias"}, "output.1": {"x"}} and not d.escapes
+    assert (get_provenance(model), get_provenance(x)) == ({"train"}, {"bias"})
+
+
+def test_a_constrained_model_inside_a_cache():
+    model = constrain(Through(lambda m, x: m.q * x), "q", Interval(0, 1))
+    with cached():
+        value = model.q
+        d = dependencies(model, torch.ones(3))
+        assert torch.equal(model.q, value) and not get_provenance(model.q)
+    assert {"x", "raw_q"} <= d.sources["output"] and set(d.unused) == {"p"} and not d.escapes
+
+
+def test_an_argument_that_cannot_be_labelled_is_an_escape():
+    d = dependencies(lambda array, box, n: torch.tensor(array) + box.x, np.ones(2), SimpleNamespace(x=torch.ones(2)), 3)
+    assert [(e.op, e.labels) for e in d.escapes] == [
+        ("ndarray argument", {"array"}),
+        ("SimpleNamespace argument", {"box"}),
+    ]
+    assert "may be incomplete" in repr(d)
+
+
+def test_marks_give_the_graph_through_a_buffer():
+    def chain(start):
+        states = torch.zeros(2)
+        states[0] = mark("a", dist.Normal(start, 1.0).sample())
+        b = mark("b", dist.Normal(states[0], 1.0).sample())
+        return mark("c", b + 1) * 2
+
+    assert dependencies(chain, torch.tensor(0.0)).sources == {"a": {"start"}, "b": {"a"}, "c": {"b"}, "output": {"c"}}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda p: dist.MultivariateNormal(p, torch.diag(p)),
+        lambda p: dist.MultivariateNormal(p, scale_tril=torch.diag(p)),
+        lambda p: dist.LowRankMultivariateNormal(p, p[:, None], p),
+        lambda p: dist.Dirichlet(p),
+        lambda p: dist.Beta(p, p),
+        lambda p: dist.Uniform(-p, p),
+        lambda p: dist.Binomial(5, p),
+        lambda p: dist.Geometric(p),
+        lambda p: dist.Multinomial(5, p),
+        lambda p: dist.OneHotCategorical(p),
+        lambda p: dist.LogNormal(p, p),
+        lambda p: dist.HalfCauchy(p),
+        lambda p: dist.StudentT(p),
+        lambda p: dist.Poisson(p),
+        lambda p: dist.MixtureSameFamily(dist.Categorical(p), dist.Normal(p, p)),
+    ],
+    ids=lambda build: re.findall(r"dist\.(\w+)", inspect.getsource(build))[0],
+)
+def test_argument_checks_are_no_escapes(build):
+    d = dependencies(lambda p: build(p).log_prob(mark("z", build(p).sample())), torch.tensor([0.3, 0.7]))
+    assert (d.sources, d.escapes) == ({"z": {"p"}, "output": {"p", "z"}}, [])
+
+
+def test_mark_does_nothing_elsewhere():
+    x, seen = torch.ones(1), []
+
+    def fn(y):
+        thread = threading.Thread(target=lambda: seen.append(mark("other thread", x)))
+        thread.start()
+        thread.join()
+        seen.append(dependencies(lambda v: mark("inner", v), y).sources)
+        return mark("outer", y)
+
+    assert dependencies(fn, x).sources == {"outer": {"y"}, "output": {"outer"}}
+    assert seen[0] is x and seen[1] == {"inner": {"v"}, "output": {"inner"}}
+    assert mark("z", x) is x and mark("n", 3) == 3
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    ("error", "message", "call"),
+    [
+        (TypeError, "needs a module or a function", lambda x: dependencies(x)),
+        (TypeError, "missing a required argument", lambda x: dependencies(nn.ReLU())),
+        (TypeError, "returned no tensor", lambda x: dependencies(lambda x: "text", x)),
+        (TypeError, "must be a string", lambda x: dependencies(lambda x: mark(x, "z"), x)),
+        (TypeError, "needs a tensor, not int", lambda x: dependencies(lambda x: mark("z", 1), x)),
+        (TypeError, "TorchScript", lambda x: dependencies(torch.jit.script(nn.Linear(1, 1)), x)),
+        (ValueError, "lazy parameters", lambda x: dependencies(nn.LazyLinear(1), x)),
+    ],
+)
+def test_bad_input(error, message, call):
+    with pytest.raises(error, match=message):
+        call(torch.ones(1))
+
+
+def test_a_transformer_is_drawn_by_layer():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 3)
+    model.layers[1].spare = nn.Linear(1, 1)
+    d = dependencies(model, torch.randn(2, 4, 8))
+    boxes = re.findall(r'label="(.*?)"', d.to_dot())
+    assert len(d.sources["output"]) == 37 and len(boxes) == 10
+    assert {"layers.0.*", "layers.1.self_attn.*", "layers.1.spare.*\\nnever used"} <= set(boxes)
+
+
+AWKWARD = ['say "hi"', "a]-->b[c", "<b>&amp;</b>", "back\\", "\\N", "`**x**`", "__init__", "#35;", "end", "θ"]
+
+
+def awkward_report():
+    return dependencies(lambda x: dict.fromkeys(AWKWARD, x), torch.ones(1))
+
+
+def test_names_stay_text_in_mermaid():
+    texts = re.findall(r'^  n\d+\["([\w .#;]*)"\]:::output$', awkward_report().to_mermaid(), re.MULTILINE)
+    assert [re.sub(r"#(\d+);", lambda code: chr(int(code[1])), text) for text in texts] == AWKWARD
+
+
+def test_names_stay_text_in_dot():
+    labels = re.findall(r'^  n\d+ \[label="((?:[^"\\]|\\["\\])*)", fillcolor', awkward_report().to_dot(), re.MULTILINE)
+    assert [re.sub(r"\\(.)", r"\1", label).replace("&amp;", "&") for label in labels] == ["x", *AWKWARD]
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_graphviz_draws_the_names_as_they_are():
+    svg = ElementTree.fromstring(awkward_report()._repr_mimebundle_()["image/svg+xml"])
+    assert {text.text for text in svg.findall(".//{*}text")} == {"x", *AWKWARD}
+
+
+def test_without_graphviz_a_notebook_gets_mermaid(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert awkward_report()._repr_mimebundle_()["text/markdown"].startswith("```mermaid\nflowchart LR\n")

@@ -1,0 +1,104 @@
+"""Both questions leave the model, the inputs and the random state as they were, also when the model raises."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tensorkit import dependencies, get_provenance, mark, probe
+
+
+class Untidy(nn.Module):
+    """Changes all that a forward pass can."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(4, 4, max_norm=0.1), nn.BatchNorm1d(4)
+        self.rnn = nn.GRU(4, 4)
+        self.register_buffer("average", torch.zeros(4))
+        self.generator = torch.Generator().manual_seed(1)
+        self.calls, self.log, self.seen, self.state, self.fails = 0, [], set(), (torch.zeros(1), "a"), False
+
+    def forward(self, x, extra):
+        self.calls += 1
+        self.log.append(x)
+        self.seen.add(self.calls)
+        self.state[0].add_(1)
+        self.average.data.add_(x.detach().mean(0))
+        self.average = self.average + 1
+        self.register_buffer("new", x.detach())
+        self.norm.train()
+        extra["scale"].mul_(2)
+        noise = torch.rand(1) + torch.rand(1, generator=self.generator) + random.random() + np.random.rand()
+        hidden = self.rnn(self.norm(x.relu_() + self.table(torch.arange(4)).sum(0)))[0]
+        if self.fails:
+            raise KeyError("from the model")
+        hidden = checkpoint(torch.sin, hidden, use_reentrant=torch.is_grad_enabled())
+        return hidden * noise * extra.pop("scale") + self.average + self.state[0] + self.calls
+
+
+def snapshot(model, x, extra):
+    tensors = [*model.parameters(), *model.buffers(), model.state[0], x, *extra.values()]
+    return {
+        "tensors": [(id(t), type(t), t._version, t.requires_grad, t.tolist(), vars(t).copy()) for t in tensors],
+        "gradients": [p.grad is not None and (id(p.grad), p.grad.tolist()) for p in model.parameters()],
+        "labels": get_provenance(tensors),
+        "attributes": [{name: id(value) for name, value in vars(part).items()} for part in model.modules()],
+        "containers": (list(model.log), set(model.seen), list(extra)),
+        "random": (torch.get_rng_state().tolist(), model.generator.get_state().tolist(), random.getstate()),
+        "numpy": repr(np.random.get_state()),
+        "hooks": (len(nn.modules.module._global_forward_hooks), len(nn.modules.module._global_forward_pre_hooks)),
+        "modes": (torch.is_grad_enabled(), torch.overrides._get_current_function_mode_stack()),
+    }
+
+
+def probed(fn, x, extra, **options):
+    assert probe(fn, x, dim=0, expect="causal", args=(extra,), **options).verdict == "violated"
+
+
+QUESTIONS = {
+    "dependencies": dependencies,
+    "dependencies of a closure": lambda model, x, extra: dependencies(lambda x, extra: model(x, extra), x, extra),
+    "probe": probed,
+    "probe of a closure": lambda model, x, extra: probed(lambda x, extra: model(x, extra), x, extra),
+    "randomised probe": lambda model, x, extra: probed(model, x, extra, randomize=True),
+}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_nothing_changes(question, fails):
+    model, x, extra = Untidy().eval(), torch.randn(5, 4), {"scale": torch.ones(1)}
+    model.norm.weight.grad, model.fails = torch.ones(4), fails
+    before = snapshot(model, x, extra)
+    with pytest.raises(KeyError, match="from the model") if fails else contextlib.nullcontext():
+        QUESTIONS[question](model, x, extra)
+    assert snapshot(model, x, extra) == before
+    assert mark("z", x) is x
+
+
+def test_a_backward_pass_that_was_pending_still_runs():
+    norm, x = nn.BatchNorm1d(2), torch.randn(4, 2)
+    loss = norm(x).sum()
+    dependencies(norm, x)
+    probe(norm, x, dim=0, expect="independent")
+    loss.backward()
+    assert norm.bias.grad.tolist() == [4, 4]
+
+
+def test_a_leaf_in_a_closure_keeps_its_gradient():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.zeros(2)
+    dependencies(lambda x: checkpoint(torch.sin, x * weight, use_reentrant=True), torch.ones(2))
+    assert weight.grad.tolist() == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_model_can_be_probed():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    assert probe(model, torch.randn(4, 2), dim=0, expect="independent").verdict == "violated"
+    assert model.state_dict()["0.running_mean"].tolist() == [0, 0]

@@ -8,7 +8,7 @@ READY := $(VENV)/.ready-torch-$(TORCH)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-slow test-gpu bench docs export lint fresh
+.PHONY: demo test test-slow test-gpu coverage bench docs export lint fresh
 
 demo: $(READY)
 	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
@@ -22,6 +22,9 @@ test: export
 test-slow: export $(VENV)/.ready-transformers
 	$(BIN)/nbdev_test --flags slow
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
+
+coverage: export
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --cov --cov-report=term-missing:skip-covered --cov-fail-under=95
 
 bench: export $(VENV)/.ready-transformers
 	$(BIN)/python .ci/run_notebook.py nbs/benchmarks.ipynb --flags bench --save

@@ -5,6 +5,13 @@ website:
       - section: Tutorials
         contents:
           - tutorials/tour.ipynb
+          - tutorials/leak.ipynb
+          - tutorials/physics.ipynb
+          - tutorials/stalls.ipynb
+          - tutorials/causal.ipynb
+          - tutorials/libraries.ipynb
+      - migrating.ipynb
+      - benchmarks.ipynb
       - section: Constructor
         contents:
           - construct/constructor.ipynb
@@ -75,6 +82,7 @@ website:
               - analysis/changes.ipynb
               - analysis/layers.ipynb
               - analysis/evidence.ipynb
+      - contributing.ipynb
       - section: Foundations
         contents:
           - base/private.ipynb

@@ -8,7 +8,7 @@ __all__ = ['cached', 'value_of']
 # %% ../../nbs/constraints/cache.ipynb #815cb472
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -42,10 +42,14 @@ def _stamp(inputs: list[Tensor]) -> list[Any]:
     return stamp
 
 
+def _state_of(value: Tensor) -> tuple[int, bool]:
+    return version(value), value.requires_grad
+
+
 @dataclass(slots=True)
 class _Entry:
     value: Tensor
-    value_version: int  # an edit of the value in place must not reach the next reader
+    value_state: tuple[int, bool]  # an edit of the value in place must not reach the next reader
     stamp: list[Any]
     spent: list[bool]  # filled once a backward pass has gone through the value, and freed its graph
     keep: object  # whatever the stamp has the id of, so that the id cannot be used again
@@ -59,8 +63,7 @@ _scope = _Scope()
 
 
 @contextmanager
-def cached() -> Iterator[None]:
-    "A scope, or as `@cached()` a decorator, in which each constrained value is computed once. Per thread; it nests."
+def _caching() -> Iterator[None]:
     if torch.compiler.is_compiling() or _scope.entries is not None:
         yield
         return
@@ -71,6 +74,14 @@ def cached() -> Iterator[None]:
     finally:
         _scope.entries = None
         entries.clear()
+
+
+def cached(
+    function: Callable[..., Any] | None = None,  # `@cached` and `@cached()` both decorate
+    /,
+) -> Any:
+    "A scope, or a decorator, in which each constrained value is computed once. Per thread; it nests."
+    return _caching() if function is None else _caching()(function)
 
 # %% ../../nbs/constraints/cache.ipynb #e6600fe2
 def _compute(raw: Tensor, constraint: Any) -> Tensor:
@@ -85,7 +96,7 @@ def _new_entry(raw: Tensor, constraint: Any, stamp: list[Any], keep: object) -> 
     spent: list[bool] = []
     if value.grad_fn is not None:
         value.grad_fn.register_prehook(lambda _: spent.append(True))
-    return _Entry(value, version(value), stamp, spent, keep)
+    return _Entry(value, _state_of(value), stamp, spent, keep)
 
 
 def value_of(owner: nn.Module, name: str, raw: Tensor, constraint: nn.Module) -> Tensor:
@@ -96,7 +107,7 @@ def value_of(owner: nn.Module, name: str, raw: Tensor, constraint: nn.Module) ->
     inputs = [raw, *buffers_of(constraint).values()]
     key, stamp = (id(owner), name), _stamp(inputs)
     entry = entries.get(key)
-    if entry is None or entry.spent or entry.stamp != stamp or entry.value_version != version(entry.value):
+    if entry is None or entry.spent or entry.stamp != stamp or entry.value_state != _state_of(entry.value):
         forget = weakref.ref(owner, lambda _: entries.pop(key, None))
         entry = entries[key] = _new_entry(raw, constraint, stamp, (inputs, forget))
     return entry.value

@@ -88,7 +88,8 @@ def fault_in(lower: Tensor, upper: Tensor, exact: tuple[Tensor, Tensor]) -> str 
     for problem, mask in problems.items():
         found = first_where(mask, *exact)
         if found:
-            return f"the bounds ({found[0][0]}, {found[0][1]}){found[1]} {problem}"
+            advice = "; use a wider dtype" if name in problem else ""
+            return f"the bounds ({found[0][0]}, {found[0][1]}){found[1]} {problem}{advice}"
     return None
 
 # %% ../../nbs/constraints/checked.ipynb #72d84549
@@ -158,8 +159,19 @@ class CheckedBounds(HookedModule):
                 bounds.append(to_host(buffer, name))
             else:
                 held = to_host(buffer, name)
-                bounds.append(torch.where(held == exact.to(buffer.dtype).double(), exact, held))
+                untouched = (held == exact.to(buffer.dtype).double()) | (held.isnan() & exact.isinf())
+                bounds.append(torch.where(untouched, exact, held))
         return bounds[0], bounds[1]
+
+    def annotate_state(self, notes: dict[str, Any]) -> None:
+        # A running average over a model's buffers turns an infinite bound into NaN, which would not load.
+        for name, open_end in zip(NAMES, (-math.inf, math.inf), strict=True):
+            if (
+                type(buffer := buffers_of(self)[name]) is Tensor
+                and buffer.is_floating_point()
+                and not buffer.is_inference()
+            ):
+                buffer.data.nan_to_num_(open_end, math.inf, -math.inf)
 
     def _refill(self, exact: tuple[Tensor, Tensor], faults: dict[torch.dtype, str]) -> None:
         "Round the buffers afresh after torch has replaced or overwritten them."
@@ -173,7 +185,12 @@ class CheckedBounds(HookedModule):
         if name not in NAMES:
             return super().__setattr__(name, value)
         bounds = dict(zip(NAMES, self.exact_bounds(), strict=True)) | {name: value}
-        self._set_bounds(bounds[NAMES[0]], bounds[NAMES[1]], self.lower_bound.dtype, self.lower_bound.device)
+        try:
+            self._set_bounds(bounds[NAMES[0]], bounds[NAMES[1]], self.lower_bound.dtype, self.lower_bound.device)
+        except ValueError:
+            if value is buffers_of(self)[name]:  # `+=` has edited the buffer already
+                value.copy_(self._exact[NAMES.index(name)])
+            raise
 
     def around_conversion(self, convert: Callable[[], object]) -> None:
         exact = self.exact_bounds()

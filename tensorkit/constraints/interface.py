@@ -7,6 +7,7 @@ __all__ = ['scale_of', 'just_inside', 'Constraint', 'direction']
 
 # %% ../../nbs/constraints/interface.ipynb #bf80f0e3
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
-from ..base.private import buffers_of, overrides_off
+from ..base.frames import caller_line
+from ..base.private import buffers_of
 from .checked import CheckedBounds, common_shape, first_where, round_inward, to_host
-from .links import Function, link_name, resolve_link
+from .links import Function, link_name, resolve_link, samples_of
 
 # %% ../../nbs/constraints/interface.ipynb #284d821a
 def scale_of(lower: Tensor, upper: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ class Constraint(CheckedBounds):
         if not (isinstance(tensor, Tensor) and tensor.dtype.is_floating_point):
             tensor = torch.as_tensor(tensor, dtype=lower.dtype, device=getattr(tensor, "device", lower.device))
         if self._faults and tensor.dtype in self._faults:
-            raise ValueError(f"{self._faults[tensor.dtype]}; use a wider dtype")
+            raise ValueError(self._faults[tensor.dtype])
         if tensor.dtype is not lower.dtype:
             lower, upper = round_inward(lower, upper, tensor.dtype)
         if tensor.device != lower.device:
@@ -119,7 +121,7 @@ class Constraint(CheckedBounds):
         if common_shape(value, *exact) is None:
             raise ValueError(f"{what} has shape {tuple(value.shape)}, which does not broadcast with the bounds")
         if dtype in self._faults:
-            raise ValueError(f"{self._faults[dtype]}; use a wider dtype")
+            raise ValueError(self._faults[dtype])
         if value.is_meta or exact[0].is_meta or exact[1].is_meta:
             return torch.empty(common_shape(value, *exact) or (), dtype=dtype, device="meta")
         held = self.lower_bound.dtype
@@ -133,6 +135,7 @@ class Constraint(CheckedBounds):
         raw = self.to_raw(inside, lower, upper).to(dtype)
         if found := first_where(~raw.isfinite(), value):
             raise ValueError(f"{what} is {found[0][0]}{found[1]}, which has no finite raw form in {dtype}")
+        _warn_if_lost(inside, self.to_value(raw, lower.to(dtype), upper.to(dtype)), what)
         return raw
 
     @property
@@ -152,6 +155,11 @@ class Constraint(CheckedBounds):
     @property
     def link(self) -> str:
         return link_name(self._transform)
+
+    @property
+    def link_samples(self) -> list[float]:
+        "A custom link at three points, which is all that tells one from another."
+        return samples_of(self._transform) if self._transform is not None and self.link == "custom" else []
 
     def as_transform(self) -> Transform:
         "This constraint as a `torch.distributions.Transform`."
@@ -177,13 +185,19 @@ def _check_inside(value: Tensor, lower: Tensor, upper: Tensor, dtypes: set[torch
         raise ValueError(f"{what} is {number:.7g}{where}, outside the bounds ({low:.7g}, {high:.7g})")
 
 
+def _warn_if_lost(value: Tensor, read_back: Tensor, what: str) -> None:
+    "Values are spaced by the rounding of the bounds, so very wide bounds cannot hold a small one."
+    tolerance = max(1e-3, 16 * torch.finfo(read_back.dtype).eps) * value.abs().clamp_min(1)
+    if found := first_where((read_back - value).abs() > tolerance, value, read_back):
+        (wanted, got), where = found
+        message = f"{what} is {wanted:.7g}{where}, and will read back as {got:.7g}: the bounds are too wide for"
+        warnings.warn_explicit(f"{message} {read_back.dtype}", UserWarning, *caller_line())
+
+
 def direction(constraint: Constraint) -> int:
     "1 if the value rises with the raw number, and -1 if a custom link makes it fall."
-    if constraint.link != "custom" or constraint._transform is None:
-        return 1
-    with overrides_off():
-        first, second = constraint._transform(torch.tensor([0.0, 1.0], device="cpu")).tolist()
-    return int(math.copysign(1, second - first))
+    samples = constraint.link_samples
+    return int(math.copysign(1, samples[-1] - samples[0])) if samples else 1
 
 
 class _AsTransform(Transform):

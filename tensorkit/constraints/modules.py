@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from types import new_class
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from ..base.private import HookedModule, children_of, parameters_of
 from .cache import value_of
 from .checked import common_shape, to_host
 from .interface import Constraint
-from .loading import translate
+from .loading import note_links, saved_link, translate
 from .supports import Support, as_module
 
 # %% ../../nbs/constraints/modules.ipynb #bf020889
@@ -40,7 +41,7 @@ class Constrained(HookedModule):
             raw.copy_(new)  # the same Parameter, so optimisers and ties go on working
 
     def annotate_state(self, notes: dict[str, Any]) -> None:
-        notes["tensorkit_links"] = {name: _parts(self, name)[1].link for name in self.constrained_names}
+        note_links(notes, {name: _parts(self, name)[1] for name in self.constrained_names})
 
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
@@ -48,7 +49,7 @@ class Constrained(HookedModule):
         for name in self.constrained_names:
             raw, constraint = _parts(self, name)
             dtype = None if notes.get("assign_to_params_buffers") else raw.dtype
-            translate(state, prefix, name, constraint, notes.get("tensorkit_links", {}).get(name), dtype)
+            translate(state, prefix, name, constraint, saved_link(notes, name, constraint), dtype)
         load()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -111,6 +112,7 @@ def _switch(owner: nn.Module, name: str, constraint: Constraint | Support | None
 
 # %% ../../nbs/constraints/modules.ipynb #2dab1133
 Module = TypeVar("Module", bound=nn.Module)
+_in_use: WeakSet[nn.Module] = WeakSet()
 
 
 def _owner_of(module: nn.Module, path: str) -> tuple[nn.Module | None, str]:
@@ -171,7 +173,10 @@ def constrain(
     trial = copy.deepcopy(constraint).to(parameter.dtype)
     initial = getattr(constraint, "initial", None)
     raw = _raw_for(trial, parameter if initial is None else initial, parameter, f"the value of '{name}'")
-    constraint.to(parameter.device, parameter.dtype)
+    is_converted = any((b.dtype, b.device) != (parameter.dtype, parameter.device) for b in constraint.buffers())
+    if is_converted and constraint in _in_use:
+        constraint = trial  # or the other parameter's bounds would be converted too
+    _in_use.add(constraint.to(parameter.device, parameter.dtype))
     _overwrite(parameter, raw)
     for owner, key in _aliases(module, parameter):
         _switch(owner, key, constraint)

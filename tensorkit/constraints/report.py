@@ -45,11 +45,17 @@ class BoundsReport(Table[BoundsRow]):
         return row.name, *numbers, (row.at_bound or "") + share
 
 
+def _width(lower: Tensor, upper: Tensor) -> Tensor:
+    "What `near` is a share of. A floor of 1e-4 says that 0.01 is an ordinary value, so a small bound shrinks it."
+    bound, scale = torch.where(lower.isfinite(), lower, upper).abs(), scale_of(lower, upper)
+    return torch.where((upper - lower).isinf() & (bound > 0), scale.minimum(500 * bound), scale)
+
+
 def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: float) -> tuple[int, int]:
     "How many elements are at the lower bound, and how many at the upper."
     lower, upper = (b.cpu().double() for b in round_inward(constraint.lower_bound, constraint.upper_bound, raw.dtype))
     low, high = just_inside(lower, upper, raw.dtype)
-    value, margin = value.cpu().double(), near * scale_of(lower, upper)
+    value, margin = value.cpu().double(), near * _width(lower, upper)
     push = torch.zeros_like(value) if raw.grad is None else -direction(constraint) * raw.grad.to_dense().cpu()
     at_lower = (value - lower <= 2 * (low - lower)) | ((value - lower <= margin) & (push < 0))
     at_upper = (upper - value <= 2 * (upper - high)) | ((upper - value <= margin) & (push > 0))
@@ -71,6 +77,8 @@ def bounds_report(
     near: float = 0.02,  # The share of the width within which a value that is pushed towards a bound counts as at it
 ) -> BoundsReport:
     "A row for each constrained parameter, with `name`, `value`, `lower`, `upper` and `at_bound`."
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"bounds_report needs a module, not {type(module).__name__}")
     if not 0 <= near <= 0.5:
         raise ValueError(f"near is a share of the width, from 0 to 0.5, not {near}")
     rows: dict[int, BoundsRow] = {}  # by parameter, so that a tied one has one row

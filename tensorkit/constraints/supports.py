@@ -17,6 +17,17 @@ from .classes import GreaterThan, Interval, LessThan, Positive
 from .interface import Constraint
 
 # %% ../../nbs/constraints/supports.ipynb #b5f673e0
+def _describe(part: Any) -> str:
+    "A constraint with every number that it holds. torch's `repr` leaves out the parts of a `cat` or a `stack`."
+    if isinstance(part, constraints.Constraint):
+        fields = ", ".join(_describe(value) for _, value in sorted(vars(part).items()))
+        return f"{type(part).__name__.lstrip('_')}({fields})"
+    if isinstance(part, (Tensor, list, tuple)):
+        items = part.tolist() if isinstance(part, Tensor) else part
+        return f"[{', '.join(map(_describe, items))}]" if isinstance(items, (list, tuple)) else _describe(items)
+    return f"{part:.7g}" if isinstance(part, float) else str(part)
+
+
 class Support(nn.Module):
     "A `torch.distributions` constraint, with the methods that a constrained module calls."
 
@@ -27,7 +38,7 @@ class Support(nn.Module):
         except NotImplementedError:
             raise ValueError(f"torch has no smooth map onto {support}, so it cannot constrain a parameter") from None
         self.support = support
-        self.link = repr(support)
+        self.link = _describe(support)
 
     def transform(self, raw: Tensor) -> Tensor:
         value: Tensor = self.map(raw)
@@ -40,9 +51,13 @@ class Support(nn.Module):
             raise ValueError(f"{what} has {value.ndim} dimensions, and {self.support} needs {self.support.event_dim}")
         if value.is_meta:
             return torch.empty(self.map.inverse_shape(value.shape), dtype=dtype, device="meta")
+        is_simplex = type(self.support) is type(constraints.simplex)
+        if is_simplex:  # weights that sum to 1 as nearly as their dtype allows
+            total = value.sum(-1, keepdim=True)
+            value = torch.where((total - 1).abs() <= torch.finfo(dtype).eps, value / total, value)
         if first_where(~self.support.check(value.to(torch.promote_types(dtype, torch.float32)))):
             raise ValueError(f"{what} is outside {self.support}")
-        if self.support is constraints.simplex:
+        if is_simplex:
             value = torch.where(value == 0, 1e-6, value)  # a weight of exactly 0 could never be trained
         raw: Tensor = self.map.inv(value).to(dtype)
         if first_where(~raw.isfinite()):

@@ -6,6 +6,7 @@
 __all__ = ['is_instance', 'Column', 'as_column', 'as_columns']
 
 # %% ../../nbs/construct/columns.ipynb #d703d4eb
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,11 +30,11 @@ def _objects(items: list[Any]) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-def _from_lists(flat: Array, lengths: Array, missing: Array) -> Array | None:
+def _from_lists(flat: Array, lengths: Array, missing: Array, fixed_length: int = 0) -> Array | None:
     "Rows from the values and lengths of the lists that are not null. None if they are not a regular block."
     if flat.dtype == object or (lengths != lengths[:1]).any():
         return None
-    present = flat.reshape(len(lengths), lengths[0] if len(lengths) else 0, *flat.shape[1:])
+    present = flat.reshape(len(lengths), lengths[0] if len(lengths) else fixed_length, *flat.shape[1:])
     if not missing.any():
         return present
     rows: Array = np.ma.masked_all((len(missing), *present.shape[1:]), flat.dtype)
@@ -45,8 +46,11 @@ def _arrow(column: Any) -> Array:
     arrow, kind = sys.modules["pyarrow"], column.type
     if isinstance(column, arrow.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if isinstance(kind, arrow.FixedShapeTensorType) and not column.null_count and len(column):
-        return np.asarray(column.to_numpy_ndarray())
+    if isinstance(kind, arrow.FixedShapeTensorType):
+        stored = _arrow(column.storage).reshape(len(column), *kind.shape)
+        return stored.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
+    if arrow.types.is_run_end_encoded(kind):
+        return _arrow(importlib.import_module("pyarrow.compute").run_end_decode(column))
     if arrow.types.is_dictionary(kind):
         return _arrow(column.dictionary_decode())
     is_bool = arrow.types.is_boolean(kind)
@@ -59,7 +63,8 @@ def _arrow(column: Any) -> Array:
         return _masked(column.fill_null(zero).to_numpy(zero_copy_only=False), missing)
     if hasattr(column, "value_lengths"):
         lengths = column.value_lengths().drop_null().to_numpy()
-        rows = _from_lists(_arrow(column.flatten()), lengths, missing)  # `.values` would ignore a slice
+        flat = _arrow(column.flatten())  # `.values` would ignore a slice
+        rows = _from_lists(flat, lengths, missing, getattr(kind, "list_size", 0))
         if rows is not None:
             return rows
     return _objects(column.to_pylist())
@@ -75,7 +80,7 @@ def _polars(column: Any) -> Array:
         lists = (column.arr.to_list() if kind == polars.Array else column).drop_nulls()
         lengths = lists.list.len()
         flat = lists.filter(lengths > 0).explode()
-        rows = _from_lists(_polars(flat), lengths.to_numpy(), column.is_null().to_numpy())
+        rows = _from_lists(_polars(flat), lengths.to_numpy(), column.is_null().to_numpy(), getattr(kind, "size", 0))
         if rows is not None:
             return rows
     return _objects(column.to_list())

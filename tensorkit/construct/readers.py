@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ..base.private import overrides_off
-from .arrays import Request, Source, read_array
-from .casts import Cast, cast_tensor
-from .columns import as_column, as_columns
-from .dtypes import Array, check_size
+from .arrays import Request, Source, array_dtype, read_array
+from .casts import Cast, cast_tensor, fill
+from .columns import as_column, as_columns, is_instance
+from .dtypes import Array, allocate, check_size, wrap
 from .packing import first_leaf, read_number, read_regular
 from .places import Place, not_numeric
 from .tables import read_column, read_table
@@ -55,6 +55,9 @@ def _read_numpy(data: Array, request: Request) -> Source:
 
 # %% ../../nbs/construct/readers.ipynb #96260032
 def _read_tabular(data: Any, request: Request) -> Source | None:
+    if is_instance(data, "pyarrow", "Scalar"):  # what a loop over a column gives; its buffer may be text
+        row = read(sys.modules["pyarrow"].repeat(data, 1), request)
+        return row._replace(tensor=row.tensor[0].detach())
     if (column := as_column(data)) is not None:
         return read_column(column, request, read_other)
     columns = as_columns(data)
@@ -67,12 +70,16 @@ def _read_sparse(data: Any, request: Request) -> Source | None:
         return None
     request.allow_copy("a sparse matrix must be converted to torch's layout")
     entries = data.tocoo(copy=True)
+    dtype = request.dtype or array_dtype(entries.data, None, Place())
+    if entries.dtype.kind in "iu" and entries.dtype.itemsize < 8:
+        entries.data = entries.data.astype(np.int64)  # or a sum of duplicates could wrap round
     entries.sum_duplicates()
-    values = read_array(entries.data, Request(request.dtype if entries.dtype.char in "gG" else None)).tensor
-    indices = torch.from_numpy(np.array(entries.coords, np.int64))
+    order = np.lexsort(entries.coords[::-1])
+    indices, values = np.array(entries.coords, np.int64)[:, order], allocate(order.shape, dtype)
+    fill(values, entries.data[order], Cast(dtype, False, Place(locate=lambda entry: indices[:, entry].tolist())))
     with overrides_off():
-        matrix = torch.sparse_coo_tensor(indices, values, entries.shape, check_invariants=True).coalesce()
-    return Source(_read_tensor(matrix, request).tensor, True)
+        parts = torch.from_numpy(indices).contiguous(), wrap(values, dtype), entries.shape
+        return Source(torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=True), True)
 
 
 def _read_range(data: Any, request: Request) -> Source | None:
@@ -138,6 +145,8 @@ READERS: list[Reader] = [
 
 def read_other(data: Any, request: Request) -> Source | None:
     "The answer of the first reader that knows `data`."
+    if isinstance(data, type):  # a class has its instances' protocols, and no data
+        return None
     for reader in READERS:
         source = reader(data, request)
         if source is not None:

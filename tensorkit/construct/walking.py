@@ -135,13 +135,21 @@ class Walk:
         elif isinstance(item, (np.ndarray, np.generic)):
             array = item if isinstance(item, np.ma.MaskedArray) else np.asarray(item)
             self.add_block(array, array_dtype(array, self.request.dtype, self.place, path), path)
-        elif (source := self.read_other(item, self.request)) is not None:
+        elif (source := self.read_item(item, path)) is not None:
             self.devices.update([source.tensor.device] if source.has_device else [])
             self.add_block(source.tensor, source.tensor.dtype, path)
         elif is_sequence(item):
             self.visit_items(item, path)
         else:
             raise not_numeric(item, self.place, path)
+
+    def read_item(self, item: Any, path: Path) -> Source | None:
+        try:
+            return self.read_other(item, self.request)
+        except (TypeError, ValueError) as error:
+            if not path or type(error) not in (TypeError, ValueError):
+                raise
+            raise type(error)(f"in the {type(item).__name__} at {self.place.position(path)}: {error}") from None
 
     def visit_items(self, items: Iterable[Any], path: Path) -> None:
         self.seen.check_depth(len(path) + 1)

@@ -27,7 +27,8 @@ class Step:
     depth: int = field(repr=False)
 
     def __str__(self) -> str:
-        return f"{self.op} at {show_line(self.filename, self.lineno)}"
+        op = self.op.strip("_") if self.op.startswith("__") else self.op
+        return f"{op} at {show_line(self.filename, self.lineno)}"
 
 # %% ../../nbs/provenance/history.ipynb #fe670070
 def _depth(route: Route) -> int:

@@ -77,9 +77,11 @@ website:
               - analysis/sandbox.ipynb
               - analysis/names.ipynb
               - analysis/gradients.ipynb
+              - analysis/trace.ipynb
               - analysis/drawing.ipynb
               - analysis/findings.ipynb
               - analysis/changes.ipynb
+              - analysis/experiment.ipynb
               - analysis/layers.ipynb
               - analysis/evidence.ipynb
       - contributing.ipynb
@@ -89,5 +91,6 @@ website:
           - base/frames.ipynb
           - base/nested.ipynb
           - base/tensors.ipynb
+          - base/switches.ipynb
           - base/tables.ipynb
           - base/showdoc.ipynb

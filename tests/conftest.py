@@ -8,8 +8,9 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _usual_state():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # any `torch.compile` turns it off
 
 
 @pytest.fixture(params=["meta", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -71,10 +71,10 @@ class Disturber:
         for values in self._replacements(_widened(self.x.select(self.dim, position))):
             yield self._with(position, values)
 
-    def nudged(self, variant: Tensor, position: int) -> Tensor | None:
-        "`variant`, a thousandth of the way back to `x`. Integers have no such value."
+    def nudged(self, variant: Tensor, position: int, share: float) -> Tensor | None:
+        "`variant`, a small `share` of the way back to `x`. Integers have no such value."
         old, new = (_widened(tensor.select(self.dim, position)) for tensor in (self.x, variant))
-        return self._with(position, new + (old - new).nan_to_num(0, 0, 0) / 1000) if _is_inexact(old) else None
+        return self._with(position, new + share * (old - new).nan_to_num(0, 0, 0)) if _is_inexact(old) else None
 
 # %% ../../nbs/analysis/changes.ipynb #3e4385fe
 class Precision(TorchFunctionMode):
@@ -89,6 +89,10 @@ class Precision(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         self.include(*(tensor for tensor in find_tensors((result,), []) if tensor.dim()))
         return result
+
+    @property
+    def is_half(self) -> bool:
+        return self.eps > _FLOAT32_EPS
 
     def include(self, *tensors: Tensor) -> None:
         self.eps = max([self.eps, *(torch.finfo(tensor.dtype).eps for tensor in tensors if _is_inexact(tensor))])

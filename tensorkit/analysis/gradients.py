@@ -18,21 +18,26 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.frames import caller_line, show_line, torch_callers
 from ..base.private import in_custom_forward, never_compile, overrides_off
-from ..base.tensors import find_tensors, graph_leaves, graph_nodes
+from ..base.tensors import find_tensors, graph_leaves, graph_nodes, storage_of
 from ..provenance.flow import Flow
 from ..provenance.labels import NO_LABELS, union
 from ..provenance.ops import Kind, describe
 from ..provenance.tags import add_labels, write_labels
 
 # %% ../../nbs/analysis/gradients.ipynb #593409b4
-def receivers(outputs: list[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    "The leaves that `outputs` can send a gradient to. `parameters` must be copies, since they may be given one."
+def _is_custom(node: Any) -> bool:
+    is_module_hook = type(node).__name__ == "BackwardHookFunctionBackward"
+    return isinstance(node, BackwardCFunction) and not is_module_hook
+
+
+def receivers(outputs: list[Tensor], read: Iterable[Tensor]) -> list[Tensor]:
+    "The leaves that `outputs` can send a gradient to. Those that were `read` on the way keep their `.grad`."
     with overrides_off():
         roots = [output for output in outputs if output.requires_grad]
         reached = list(graph_leaves(roots))
-        if not any(isinstance(node, BackwardCFunction) for node in graph_nodes(roots)):
+        if not any(map(_is_custom, graph_nodes(roots))):
             return reached
-        saved = [(leaf, leaf.grad) for leaf in (*reached, *parameters)]
+        saved = [(leaf, leaf.grad) for leaf in (*reached, *read)]
         for leaf, _ in saved:
             leaf.grad = None
     try:
@@ -69,12 +74,30 @@ def _culprit(name: str) -> str:
     return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
 
 
+def _put_on(new: list[Tensor], written: list[Tensor], labels: frozenset[Any]) -> None:
+    if labels:
+        for tensor in new:
+            add_labels(tensor, (labels, None))
+        for tensor in written:
+            write_labels(tensor, (labels, None))
+
+
 class CutFinder(TorchFunctionMode):
     "Labels the result of each op that cuts a gradient, and notes the labels that ops have read."
 
     def __init__(self) -> None:
         self.cuts: list[Cut] = []
         self.read = NO_LABELS
+        self.leaves: dict[int, Tensor] = {}  # those that ops have read
+        self.strays: dict[int, frozenset[Any]] = {}  # by the id of their memory
+
+    def add_stray(self, tensor: Tensor, labels: frozenset[Any]) -> None:
+        "Let ops on the memory of `tensor` pass `labels` on, though it must not be labelled itself."
+        if (memory := storage_of(tensor)) is not None:
+            self.strays[id(memory)] = labels | self.stray_labels([tensor])
+
+    def stray_labels(self, tensors: Iterable[Tensor]) -> frozenset[Any]:
+        return frozenset().union(*(self.strays.get(id(storage_of(tensor)), ()) for tensor in tensors))
 
     @never_compile
     def __torch_function__(
@@ -89,10 +112,13 @@ class CutFinder(TorchFunctionMode):
             behind = [tensor.grad_fn or tensor for tensor in flow.read if tensor.requires_grad]
         result = func(*args, **kwargs)
         outputs = find_tensors((result,), [])
+        new = [tensor for tensor in outputs if not any(tensor is operand for operand in flow.read)]
         if outputs or flow.targets:
-            self.read = union(self.read, flow.route[0])
+            strays = self.stray_labels(flow.read)
+            self.read = union(self.read, flow.route[0] | strays)
+            _put_on(new, flow.targets, strays)
         if behind:
-            new = [tensor for tensor in outputs if not any(tensor is operand for operand in flow.read)]
+            self.leaves.update((id(leaf), leaf) for leaf in behind if isinstance(leaf, Tensor))
             self._label_cut(op.name, behind, new, flow.targets)
         return result
 
@@ -102,14 +128,10 @@ class CutFinder(TorchFunctionMode):
                 new, written = ([tensor for tensor in group if not tensor.requires_grad] for group in (new, written))
         if new or written:
             self.cuts.append(Cut(_culprit(name), *caller_line(), behind))
-            route = frozenset(self.cuts[-1:]), None
-            for tensor in new:
-                add_labels(tensor, route)
-            for tensor in written:
-                write_labels(tensor, route)
+            _put_on(new, written, frozenset(self.cuts[-1:]))
 
-    def blame(self, labels: Iterable[object]) -> dict[int, Cut]:
-        "By the id of each leaf, the last of the cuts among `labels` that its gradient would have met."
+    def blame(self, labels: Iterable[object]) -> list[tuple[Tensor, Cut]]:
+        "The cuts among `labels`, oldest first, each with every leaf that it kept a gradient from."
         arrived = set(labels)
         with overrides_off():
-            return {id(leaf): cut for cut in self.cuts if cut in arrived for leaf in graph_leaves(cut.behind)}
+            return [(leaf, cut) for cut in self.cuts if cut in arrived for leaf in graph_leaves(cut.behind)]

@@ -6,128 +6,24 @@
 __all__ = ['Value', 'dependencies', 'mark']
 
 # %% ../../nbs/analysis/graph.ipynb #8856b940
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .findings import Dependencies
-from .gradients import Cut, CutFinder, receivers
-from .names import Name, Names, held_tensors, named_inputs, named_outputs
-from .sandbox import Sandbox, copy_value, module_behind
-from ..base.frames import caller_line
+from .names import named_inputs
+from .sandbox import Sandbox, copy_value, module_behind, modules_near
+from .trace import Trace
 from ..base.nested import leaves, map_leaves
-from ..base.tensors import graph_leaves
-from ..provenance.escapes import Escape
-from ..provenance.functions import detach_provenance, get_provenance, track_provenance
 from ..provenance.scope import tracking
-from ..provenance.tags import add_labels
 
 # %% ../../nbs/analysis/graph.ipynb #88c06304
-class _Trace:
-    "The named tensors of one run, and the labels that have reached each mark and output."
-
-    def __init__(self) -> None:
-        self.names = Names()
-        self.kinds: dict[str, str] = {}
-        self.tensors: dict[str, Any] = {}
-        self.reached: dict[Name, frozenset[Any]] = {}
-        self.escapes: list[Escape] = []
-
-    def claim(self, text: str, kind: str, tensor: Any) -> Name:
-        name = self.names.claim(text)
-        self.kinds[text], self.tensors[text] = kind, tensor
-        return name
-
-    def add_source(self, text: str, kind: str, tensor: Tensor) -> None:
-        add_labels(tensor, (frozenset([self.claim(text, kind, tensor)]), None))
-
-    def add_input(self, text: str, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self.add_source(text, "input", value)
-        elif isinstance(value, nn.Module):
-            self.add_module(text, value)
-        elif (hasattr(value, "__array__") and not np.isscalar(value)) or (
-            not callable(value) and [*held_tensors(value)]
-        ):
-            # It holds data that cannot be labelled, and silence would read as "no output depends on it".
-            labels = frozenset([self.claim(text, "input", value)])
-            self.escapes.append(Escape(f"{type(value).__name__} argument", labels, *caller_line()))
-
-    def add_module(self, prefix: str, module: nn.Module) -> None:
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            raise TypeError("labels cannot be followed through TorchScript; pass the module from before scripting")
-        known = set(map(id, self.tensors.values()))
-        for text, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
-            if id(tensor) not in known:  # two modules may share it
-                self.add_source(text, "state", tensor)
-
-    def add_output(self, text: str, tensors: list[Tensor]) -> None:
-        if self.tensors.get(text) is tensors[0]:  # a mark or an input, returned under its own name
-            self.reached.setdefault(self.names[text], get_provenance(tensors))
-        else:
-            self.reached[self.claim(text, "output", tensors)] = get_provenance(tensors)
-
-    def texts(self, labels: Iterable[Any]) -> frozenset[str]:
-        "This run's names among `labels`."
-        return frozenset(
-            label.text for label in labels if isinstance(label, Name) and self.names.get(label.text) is label
-        )
-
-    def through_marks(self, labels: frozenset[Any]) -> set[Any]:
-        "`labels`, and all that reached the marks among them."
-        found = set(labels)
-        for name in reversed(self.reached):  # a mark's parents are older than it
-            if name in found:
-                found |= self.reached[name]
-        return found
-
-
-_trace: ContextVar[_Trace | None] = ContextVar("trace", default=None)
+_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 # %% ../../nbs/analysis/graph.ipynb #0934adb0
-def _why_unused(trace: _Trace, finder: CutFinder, outputs: list[Tensor], unused: list[str]) -> dict[str, str]:
-    "The reason for each of `unused`. One that reached an output comes before one that only escaped."
-    reasons: dict[str, str] = {}
-    ends: list[tuple[frozenset[Any], object]] = [(get_provenance(outputs), "gradient cut on the way to an output")]
-    ends += [(escape.labels, Cut(escape.op, escape.filename, escape.lineno, [])) for escape in trace.escapes]
-    for labels, last_resort in ends:
-        arrived = trace.through_marks(labels)
-        waiting = [text for text in unused if text not in reasons and trace.names[text] in arrived]
-        cuts = finder.blame(arrived) if waiting else {}
-        reasons |= {text: str(cuts.get(id(trace.tensors[text]), last_resort)) for text in waiting}
-    used = trace.texts(finder.read).union(*map(trace.texts, trace.reached.values()))
-    return {text: reasons.get(text, "result discarded" if text in used else "never used") for text in unused}
-
-
-def _label_derived(copies: dict[int, Tensor]) -> None:
-    "A module may hold a tensor that it computed from its parameters earlier, such as `self.w_t = self.w.t()`."
-    for tensor in copies.values():
-        if tensor.grad_fn is not None:
-            add_labels(tensor, (get_provenance([copies.get(id(leaf)) for leaf in graph_leaves([tensor])]), None))
-
-
-def _report(trace: _Trace, finder: CutFinder, outputs: list[Tensor], copies: dict[int, Tensor]) -> Dependencies:
-    parameters = {
-        text: tensor
-        for text, tensor in trace.tensors.items()
-        if trace.kinds[text] == "state" and isinstance(tensor, nn.Parameter) and tensor.requires_grad
-    }
-    reached = {id(copies.get(id(leaf), leaf)) for leaf in receivers(outputs, list(parameters.values()))}
-    unused = _why_unused(trace, finder, outputs, [text for text in parameters if id(parameters[text]) not in reached])
-    sources = {name.text: trace.texts(labels) for name, labels in trace.reached.items()}
-    escapes: dict[Escape, Escape] = {}
-    for escape in trace.escapes:
-        named = replace(escape, labels=trace.texts(escape.labels), count=0)
-        if named.labels:
-            escapes.setdefault(named, named).count += escape.count
-    return Dependencies(sources, unused, list(escapes), trace.kinds)
-
-# %% ../../nbs/analysis/graph.ipynb #360b77ce
 def dependencies(
     fn: Callable[..., Any],  # A module, one of its methods, or any callable
     /,
@@ -137,29 +33,21 @@ def dependencies(
     "Run `fn` once, and report what each output depends on. The model and the random state stay as they were."
     if not callable(fn):
         raise TypeError(f"dependencies needs a module or a function, not {type(fn).__name__}")
-    trace, sandbox, model = _Trace(), Sandbox(), module_behind(fn)
-    modules = [leaf for _, leaf in leaves([model, args, kwargs]) if isinstance(leaf, nn.Module)]
-    with sandbox.run(*modules), torch.enable_grad():
+    trace, sandbox, model = Trace(), Sandbox(), module_behind(fn)
+    with sandbox.run(*modules_near(fn, args, kwargs)), torch.enable_grad():
         args, kwargs = map_leaves(copy_value, (args, kwargs))
         for text, value in named_inputs(fn, args, kwargs):
             trace.add_input(text, value)
         if model is not None:
             trace.add_module("", model)
-        _label_derived(sandbox.copies())
+        trace.add_originals(sandbox.copies())
         token = _trace.set(trace)
         try:
-            with tracking() as scope, CutFinder() as finder:
+            with tracking() as scope, trace.finder:
                 result = fn(*args, **kwargs)
         finally:
             _trace.reset(token)
-        trace.escapes += scope.escapes
-        outputs = []
-        for text, tensors in named_outputs(result):
-            trace.add_output(text, tensors)
-            outputs += tensors
-        if not (trace.reached or trace.escapes):
-            raise TypeError(f"fn returned no tensor ({type(result).__name__}) and marked none")
-        return _report(trace, finder, outputs, sandbox.copies())
+        return trace.report(result, scope.escapes)
 
 # %% ../../nbs/analysis/graph.ipynb #8905eef4
 Value = TypeVar("Value")
@@ -177,7 +65,5 @@ def mark(
         raise TypeError(f"a mark's name must be a string, not {type(name).__name__}")
     if not any(isinstance(leaf, Tensor) for _, leaf in leaves(value)):
         raise TypeError(f"mark {name!r} needs a tensor, not {type(value).__name__}")
-    label = trace.claim(name, "mark", None)
-    trace.reached[label] = get_provenance(value)
-    marked = trace.tensors[name] = track_provenance(detach_provenance(value), label)
+    marked: Value = trace.add_mark(name, value)
     return marked

@@ -36,10 +36,14 @@ def layer_outputs(run: Callable[[], object]) -> Outputs:
 
 # %% ../../nbs/analysis/layers.ipynb #0ce0d60f
 def _shows_leak(before: Tensor, after: Tensor, forbidden: Tensor, eps: float) -> bool:
-    axes = [axis for axis, length in enumerate(before.shape) if length == len(forbidden)]
-    if not axes or before.shape != after.shape:
+    if before.shape != after.shape:
         return False
-    return all(movement(before, after, axis, eps)[forbidden].any() for axis in axes)
+    count = len(forbidden)
+    readings = [(before.shape, axis) for axis, length in enumerate(before.shape) if length == count]
+    if before.dim() == 2 and len(before) % count == 0:  # a batch and its positions, flattened in either order
+        readings += [(torch.Size([-1, count, before.shape[1]]), 1), (torch.Size([count, -1]), 0)]
+    moved = [movement(before.reshape(shape), after.reshape(shape), axis, eps) for shape, axis in readings]
+    return bool(moved) and all(sizes[forbidden].any() for sizes in moved)
 
 
 def first_leaking(before: Outputs, after: Outputs, forbidden: Tensor, eps: float) -> nn.Module | None:

@@ -6,175 +6,17 @@
 __all__ = ['probe']
 
 # %% ../../nbs/analysis/positions.ipynb #9a795baf
-import math
-import operator
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .changes import Disturber, Precision, movement
 from .evidence import Evidence
-from .layers import first_leaking, layer_outputs, name_of
-from .sandbox import Sandbox, copy_tensor, copy_value, module_behind
-from ..base.nested import map_leaves
+from .experiment import Experiment, Subject, redraw
+from .sandbox import Sandbox
 
 # %% ../../nbs/analysis/positions.ipynb #024670c5
-def _axis(name: str, dim: Any, tensor: Tensor, what: str) -> int:
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(dim).__name__}")
-    if not -tensor.dim() <= dim < tensor.dim():
-        raise ValueError(f"{name}={dim} is out of range for {what} of shape {tuple(tensor.shape)}")
-    if not tensor.numel():
-        raise ValueError(f"there is nothing to probe in {what} of shape {tuple(tensor.shape)}")
-    return operator.index(dim) % tensor.dim()
-
-
-def _allowed(expect: Any, outputs: int, inputs: int) -> Tensor:
-    "`expect` as a matrix."
-    if isinstance(expect, str):
-        if expect not in ("causal", "independent"):
-            raise ValueError(f"expect must be 'causal', 'independent' or a bool matrix, not {expect!r}")
-        if outputs != inputs:
-            raise ValueError(
-                f"expect={expect!r} pairs positions, but the input has {inputs} and the output {outputs};"
-                " check out_dim, or pass a matrix"
-            )
-        diagonal = torch.eye(inputs, dtype=torch.bool, device="cpu")
-        return diagonal.cumsum(0).bool() if expect == "causal" else diagonal
-    is_matrix = isinstance(expect, Sequence) or hasattr(expect, "__array__")
-    matrix = copy_tensor(torch.as_tensor(expect, device="cpu")) if is_matrix else None
-    if matrix is None or matrix.dtype != torch.bool:
-        got = type(expect).__name__ if matrix is None else matrix.dtype
-        raise TypeError(f"expect must be a name or a bool matrix, True where a response is allowed, not {got}")
-    if matrix.shape != (outputs, inputs):
-        raise ValueError(f"expect has shape {tuple(matrix.shape)}, but [output, input] is {(outputs, inputs)}")
-    return matrix
-
-
-def _with_progress(count: int, patience: float = 2.0) -> Iterator[int]:
-    "`range(count)`, with a counter on stderr once it has taken `patience` seconds."
-    start, shown = time.monotonic(), False
-    for done in range(1, count + 1):
-        yield done - 1
-        if shown or (time.monotonic() - start > patience and done < count):
-            shown = True
-            print(f"\rprobe: {done}/{count} positions", end="\n" * (done == count), file=sys.stderr, flush=True)
-
-# %% ../../nbs/analysis/positions.ipynb #5306e34a
-def _randomize(parameter: Tensor, seed: int) -> None:
-    "Redraw a parameter's copy, keeping its signs. A frozen one may be a mask, so it stays unless it is all zeros."
-    if parameter.is_floating_point() and (parameter.requires_grad or not parameter.any()):
-        generator = torch.Generator().manual_seed(seed)
-        noise = torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
-        values = parameter.detach()
-        values.copy_(noise.copysign(values.where(values != 0, noise)) / math.sqrt(math.prod(values.shape[1:]) or 1))
-
-
-@dataclass
-class _Model:
-    "The function from an input to the output that is probed. No call leaves a trace."
-
-    fn: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    select: Callable[[Any], Any] | None
-    sandbox: Sandbox
-
-    def __call__(self, x: Tensor) -> Tensor:
-        with self.sandbox.run(module_behind(self.fn)), torch.no_grad():
-            args, kwargs = map_leaves(copy_value, ((x, *self.args), self.kwargs))
-            output = self.fn(*args, **kwargs)
-            output = output if self.select is None else self.select(output)
-            if not isinstance(output, Tensor):
-                who, hint = (
-                    ("select", "") if self.select else ("fn", "; pass select= to pick one, as in lambda out: out[0]")
-                )
-                raise TypeError(f"{who} returned {type(output).__name__}, not a tensor{hint}")
-            return copy_tensor(output).detach()
-
-# %% ../../nbs/analysis/positions.ipynb #63713e95
-class _Experiment:
-    "Disturbs each position in turn, and keeps what responded."
-
-    def __init__(self, model: _Model, x: Tensor, dim: int, out_dim: int | None, expect: Any) -> None:
-        self.model, self.x, self.disturber = model, x, Disturber(x, dim)
-        self.output = model(x)
-        self.out_dim = _axis("out_dim", dim if out_dim is None else out_dim, self.output, "an output")
-        self.allowed = _allowed(expect, self.output.shape[self.out_dim], x.shape[dim])
-        self.matrix = torch.zeros_like(self.allowed)
-        self.untried = set(range(x.shape[dim]))
-        self.clearest: tuple[float, int, Tensor, Tensor] | None = None  # size, position, input, leaks
-        with Precision() as self.precision:  # a run of its own, since a mode turns fused kernels off
-            self.precision.include(x, model(x))
-
-    def moved(self, before: Tensor, after: Tensor) -> Tensor | None:
-        "How far each output position moved, or None if the two cannot be compared."
-        # An input outside the model's domain gives NaN, which spreads even through a correct mask.
-        if before.shape != after.shape or (before.isfinite() & ~after.isfinite()).any():
-            return None
-        return movement(before, after, self.out_dim, self.precision.eps)
-
-    def repeats(self) -> bool:
-        moved = self.moved(self.output, self.model(self.x))
-        return moved is not None and not moved.any()
-
-    def rounding(self, variant: Tensor, output: Tensor, position: int) -> float:
-        "The most that a nudge to `variant` moves the forbidden outputs."
-        nudged = self.disturber.nudged(variant, position)
-        moved = None if nudged is None else self.moved(output, self.model(nudged))
-        return 0.0 if moved is None else float(moved[~self.allowed[:, position]].max())
-
-    def disturb(self, position: int) -> None:
-        allowed = self.allowed[:, position]
-        for variant in self.disturber.variants(position):
-            output = self.model(variant)
-            moved = self.moved(self.output, output)
-            if moved is None:
-                continue
-            self.untried.discard(position)
-            leaks = moved.masked_fill(allowed, 0)
-            if leaks.any() and leaks.max() < 8 * self.rounding(variant, output, position):
-                leaks.zero_()
-            self.matrix[:, position] |= moved.where(allowed, leaks) > 0
-            if leaks.max() > (self.clearest[0] if self.clearest else 0):
-                self.clearest = float(leaks.max()), position, variant, leaks
-
-    def first_module(self, position: int, variant: Tensor, leaks: Tensor) -> str | None:
-        forbidden = ~self.allowed[:, position]
-        if len(forbidden) == self.allowed.shape[1] and leaks.count_nonzero() > leaks[position].count_nonzero():
-            forbidden[position] = False  # every layer changes there, even under a mask that forbids it
-        before, after = (layer_outputs(partial(self.model, x)) for x in (self.x, variant))
-        module = first_leaking(before, after, forbidden, self.precision.eps)
-        return name_of(module, list(self.model.sandbox.roots.values()))
-
-    def conduct(self) -> Evidence:
-        evidence = partial(Evidence, matrix=self.matrix, allowed=self.allowed, run=self.model)
-        steady = self.repeats()
-        for position in _with_progress(self.allowed.shape[1] if steady else 0):
-            self.disturb(position)
-        if not (steady and self.repeats()):
-            return evidence("inconclusive", "two runs on the same input and random state disagree")
-        if self.clearest is not None:
-            size, position, variant, leaks = self.clearest
-            count = int((self.matrix & ~self.allowed).sum())
-            reason = (
-                f"input {position} moves output {int(leaks.argmax())} by {size:.2g} (forbidden pairs seen: {count})"
-            )
-            layer = self.first_module(position, variant, leaks)
-            return evidence("violated", reason, witness=(self.x, variant), first_module=layer)
-        if self.untried:
-            return evidence("inconclusive", f"no other value for input {min(self.untried)} gave a comparable output")
-        if not self.matrix.any():
-            return evidence("inconclusive", "no output responds to any input; with zero weights, try randomize=True")
-        return evidence("not_observed", f"none of the {int((~self.allowed).sum())} forbidden pairs responded")
-
-# %% ../../nbs/analysis/positions.ipynb #88f980d3
 def probe(
     fn: Callable[..., Any],  # A module or any callable
     x: Tensor,  # Its first argument: numbers, or integers such as tokens
@@ -195,9 +37,9 @@ def probe(
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of further arguments, not {type(args).__name__}")
-    model = _Model(fn, args, kwargs or {}, select, Sandbox(_randomize if randomize else None))
+    subject = Subject(fn, args, kwargs or {}, select, Sandbox(redraw if randomize else None), x.requires_grad)
     with torch.inference_mode(False):
-        experiment = _Experiment(model, copy_tensor(x).detach(), _axis("dim", dim, x, "an input"), out_dim, expect)
-        if randomize and not model.sandbox.roots:
-            raise ValueError("randomize=True needs weights, and fn called no module")
+        experiment = Experiment(subject, x, dim, out_dim, expect)
+        if randomize and not subject.sandbox.roots:
+            raise ValueError("randomize=True needs weights, and fn uses no module")
         return experiment.conduct()

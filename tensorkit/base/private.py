@@ -6,7 +6,7 @@
 __all__ = ['subclasses_off', 'overrides_off', 'function_modes', 'overrides_are_off', 'any_function_mode', 'engine_backward',
            'engine_grad', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT', 'overrides_functions',
            'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version', 'sparse_values', 'innermost',
-           'default_device', 'parameters_of', 'buffers_of', 'children_of', 'HookedModule', 'in_backward',
+           'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled', 'HookedModule', 'in_backward',
            'backward_node', 'in_custom_forward', 'saving_is_hooked', 'is_operator', 'schemas_of', 'OperatorMode',
            'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
 
@@ -128,6 +128,11 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def children_of(module: nn.Module) -> dict[str, Any]:
     "A module's own submodules, live."
     return module._modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    "The module that `torch.compile` has wrapped, or else `module` itself."
+    return getattr(module, "_orig_mod", module)
 
 # %% ../../nbs/base/private.ipynb #a0c19dc4
 class HookedModule(nn.Module):

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..base.private import VMAP_EXIT, innermost
+from ..base.switches import Switch
 from ..base.tensors import tensors_in
 from .escapes import Escape, EscapeError
 from .flow import label_result
@@ -24,35 +25,21 @@ from .tags import route_of
 from .watcher import Watcher, current_watcher
 
 # %% ../../nbs/provenance/scope.ipynb #3ff9129f
-class _VmapExit:
+@Switch
+@contextmanager
+def _vmap_exit() -> Iterator[None]:
     "While any scope is open, `vmap` keeps labels as it unwraps a result. No mode is told of that step."
+    original = getattr(*VMAP_EXIT)
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.scopes = 0
-        self.original: Any = None
-
-    def __enter__(self) -> None:
-        with self.lock:
-            self.scopes += 1
-            if self.scopes == 1:
-                self.original = getattr(*VMAP_EXIT)
-                setattr(*VMAP_EXIT, self.unwrap)
-
-    def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.scopes -= 1
-            if self.scopes == 0:
-                setattr(*VMAP_EXIT, self.original)
-
-    def unwrap(self, batched: Tensor, *args: Any) -> Any:
+    def unwrap(batched: Tensor, *args: Any) -> Any:
         now = clock.now
-        result = self.original(batched, *args)
+        result = original(batched, *args)
         route = route_of(batched)
         return label_result(result, route, [innermost(batched)], now) if route[0] else result
 
-
-_vmap_exit = _VmapExit()
+    setattr(*VMAP_EXIT, unwrap)
+    yield
+    setattr(*VMAP_EXIT, original)
 
 # %% ../../nbs/provenance/scope.ipynb #34849f0a
 class tracking:

@@ -19,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 from ..base import private
 from ..base.frames import caller_line, torch_callers
 from ..base.private import OperatorMode, never_compile
+from ..base.switches import eager
 from ..base.tensors import find_tensors
 from .debug_mode import hearing_cuda
 from .exactness import SPECTRAL_OPERATORS, WANT_NO_VECTORS, unheard, usual_formulas
 from .moves import DEVICES, move_in, settle, side_named
 from .residency import Residency, Side
-from .rules import CHECKED_ONLY_ON_CPU, Call, Rule, adjust, remedy_for_move, rules_for
+from .rules import CHECKED_ONLY_ON_CPU, GIVE_LENGTHS, Call, Rule, adjust, remedy_for_move, rules_for
 
 # %% ../../nbs/syncs/listener.ipynb #78c3edfe
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ _ENGINE: dict[Any, Callable[..., Any]] = {
     Tensor.backward: lambda tensor, gradient=None, **options: private.engine_backward(tensor, gradient, **options),
 }
 _GET_DEVICE = Tensor.device.__get__
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _function_rules = cache(rules_for)
 
 # %% ../../nbs/syncs/listener.ipynb #46179b65
@@ -70,6 +72,9 @@ class Listener(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.device or func == _GET_DEVICE:
             return self._device(func(*args, **kwargs), args[0] if args else None)
+        if getattr(func, "__name__", "") == "_parse_to":  # `Module.to` would lose the identity of its device
+            device, *rest = func(*args, **kwargs)
+            return device and self._device(device, kwargs.get("device", args[0] if args else None)), *rest
         outer = self.visit
         visit = self.visit = _Visit(getattr(func, "__name__", ""), caller_line() if func in _ENGINE else None)
         try:
@@ -109,6 +114,11 @@ class Listener(TorchFunctionMode):
             with unheard():
                 result = func(*args, **kwargs)
             self.follow((args, *kwargs.values()), result)
+        for scope in self.scopes:
+            if name in GIVE_LENGTHS:
+                scope.residency.put(result[1], Side.HOST)
+            elif func == _SET_DATA:  # this is how `Module.to` moves a parameter
+                scope.residency.put(args[0], scope.residency.side(args[1]), alone=True)
         return settle(result, moves) if moves and name != "copy_" else result
 
     def _backward(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -208,7 +218,7 @@ def listening(scope: Scope) -> Iterator[None]:
     listener = existing or Listener()
     listener.scopes.append(scope)
     try:
-        with nullcontext() if existing else listener, nullcontext() if existing else _Operators(listener):
+        with eager, nullcontext() if existing else listener, nullcontext() if existing else _Operators(listener):
             yield
     finally:
         listener.scopes.remove(scope)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..base.frames import caller_constants, direct_caller
 from ..base.tensors import storage_of
@@ -80,9 +81,13 @@ def settle(result: Any, moves: list[tuple[Residency, Move]]) -> Any:
         if not isinstance(result, Tensor) or stays or residency.side(result) is move.target:
             continue
         if result is move.data:
+            if move.target is Side.GPU and result.is_leaf and result.requires_grad:
+                residency.put(result, Side.GPU)  # an optimiser would refuse an alias
+                continue
             if result.layout is not torch.strided or result.is_nested:
-                continue  # torch has no views of these
-            result = result.view_as(result)
+                continue  # torch has no aliases of these
+            has_graph = result.requires_grad or unpack_dual(result).tangent is not None
+            result = result.view_as(result) if has_graph else result.detach()
         residency.put(result, move.target, alone=storage_of(result) is _storage_or_none(move.data))
     return result
 

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.nested import leaves
 from ..base.private import overrides_off
-from ..base.tensors import storage_of, tensors_in
+from ..base.tensors import held_tensors, storage_of, tensors_in
 
 # %% ../../nbs/syncs/residency.ipynb #d46d93ca
 class Side(Enum):
@@ -31,11 +31,13 @@ class Side(Enum):
 def _declared_tensors(declared: Sequence[object]) -> Iterator[Tensor]:
     for item in declared:
         for path, leaf in leaves(item):
-            if isinstance(leaf, torch.optim.Optimizer):  # its state follows its parameters
-                leaf = [group["params"] for group in leaf.param_groups]
-            elif not (path or isinstance(leaf, (Tensor, nn.Module, int, float, type(None)))):
+            if isinstance(leaf, torch.optim.Optimizer):
+                state = [value for each in leaf.state.values() for key, value in each.items() if key != "step"]
+                leaf = [state, [group["params"] for group in leaf.param_groups]]
+            tensors = list(held_tensors(leaf))
+            if not (tensors or path or isinstance(leaf, (nn.Module, int, float, type(None)))):
                 raise TypeError(f"only tensors and modules can be on the GPU, not {type(leaf).__name__}")
-            for tensor in tensors_in(leaf):
+            for tensor in tensors:
                 with overrides_off():
                     gradient = tensor.grad if tensor.is_leaf else None
                 yield from tensors_in([tensor, gradient])

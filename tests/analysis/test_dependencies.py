@@ -127,6 +127,21 @@ def test_a_tensor_computed_before_the_call_leads_back_to_its_parameter():
     assert (d.sources, d.unused) == ({"output": {"p", "q"}}, {})
 
 
+def test_a_parameter_that_is_held_elsewhere_is_still_followed():
+    model = Through(lambda m, x: {"score": m.prior.log_prob(x), "pick": x[captured.argmax()]})
+    model.prior, captured = dist.Normal(model.p, torch.ones(2, 3)), model.q
+    d = dependencies(model, torch.rand(3))
+    assert d.sources == {"score": {"x", "p"}, "pick": {"x", "q"}}
+    assert d.unused["q"].startswith("gradient cut by argmax") and not get_provenance([model, model.prior.loc])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_compressed_sparse_buffer():
+    model = Through(lambda m, x: m.edges @ x)
+    model.register_buffer("edges", torch.eye(3).to_sparse_csr())
+    assert dependencies(model, torch.rand(3)).sources == {"output": {"x", "edges"}}
+
+
 def test_sources_go_through_buffer_writes_and_their_views():
     def function(m, x):
         before = m.store + 0

@@ -65,6 +65,8 @@ QUESTIONS = {
     "dependencies of a closure": lambda model, x, extra: dependencies(lambda x, extra: model(x, extra), x, extra),
     "probe": probed,
     "probe of a closure": lambda model, x, extra: probed(lambda x, extra: model(x, extra), x, extra),
+    "probe of a method in a closure": lambda model, x, extra: probed(lambda x, e: model.forward(x, e), x, extra),
+    "probe of a hidden module": lambda model, x, extra: probed(lambda x, e, m=(model,): m[0](x, e), x, extra),
     "randomised probe": lambda model, x, extra: probed(model, x, extra, randomize=True),
 }
 
@@ -91,10 +93,24 @@ def test_a_backward_pass_that_was_pending_still_runs():
 
 
 def test_a_leaf_in_a_closure_keeps_its_gradient():
-    weight = torch.ones(2, requires_grad=True)
+    weight, inner = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     weight.grad = torch.zeros(2)
-    dependencies(lambda x: checkpoint(torch.sin, x * weight, use_reentrant=True), torch.ones(2))
-    assert weight.grad.tolist() == [0, 0]
+    dependencies(lambda x: checkpoint(lambda h: h * inner, x * weight, use_reentrant=True), torch.ones(2))
+    assert weight.grad.tolist() == [0, 0] and inner.grad is None
+
+
+def test_a_compiled_model_is_analysed_and_stays_compiled():
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    model, x = torch.compile(nn.Sequential(nn.BatchNorm1d(2)), backend=backend, fullgraph=True), torch.randn(4, 2)
+    model(x)
+    assert probe(model, x, dim=0, expect="independent").first_module == "_orig_mod.0"
+    assert "input" in dependencies(model, x).sources["output"]
+    model(x)
+    assert len(runs) == 2
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -102,3 +118,20 @@ def test_a_scripted_model_can_be_probed():
     model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
     assert probe(model, torch.randn(4, 2), dim=0, expect="independent").verdict == "violated"
     assert model.state_dict()["0.running_mean"].tolist() == [0, 0]
+
+
+def test_one_rank_can_ask_about_a_distributed_model_and_training_goes_on(run_two_ranks):
+    printed = run_two_ranks("""
+        from tensorkit import dependencies
+
+        net = torch.nn.BatchNorm1d(2)
+        net.spare = torch.nn.Parameter(torch.ones(1))
+        model = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+        for step in range(3):
+            if rank == 0 and step == 1:
+                d = dependencies(model, torch.randn(4, 2))
+                print(d.unused, "input" in d.sources["output"])
+            model(torch.randn(4, 2)).sum().backward()
+        print(net.bias.grad.tolist())
+    """)
+    assert printed == ["{'module.spare': 'never used'} True\n[12.0, 12.0]", "[12.0, 12.0]"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tensorkit import get_provenance, probe, track_provenance, tracking
-from tensorkit.analysis import positions
+from tensorkit.analysis import experiment
 
 BATCH, LENGTH, WIDTH = 3, 8, 16
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
@@ -62,7 +62,7 @@ def routed(x, router, *experts):
 
 def encoder_layer():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, batch_first=True).eval()
-    return Apply(lambda x, layer: layer(x, ~CAUSAL), layer)
+    return Apply(torch.no_grad()(lambda x, layer: layer(x, ~CAUSAL)), layer)
 
 
 def conv():
@@ -183,6 +183,51 @@ def test_inputs_outside_the_domain_raise_no_alarm():
     assert r.verdict == "not_observed" and torch.equal(r.matrix, CAUSAL)
 
 
+def test_inputs_that_the_model_refuses_are_passed_over():
+    r = probe(lambda p: torch.distributions.Bernoulli(p).entropy(), torch.rand(4, 3), dim=0, expect="independent")
+    assert r.verdict == "not_observed" and torch.equal(r.matrix, r.allowed)
+
+
+@pytest.mark.parametrize("fails", [lambda call, x: call == 6, lambda call, x: call >= 6, lambda call, x: x[0] != 0])
+def test_any_other_error_reaches_the_caller(fails):
+    calls = itertools.count()
+    with pytest.raises(ZeroDivisionError):
+        probe(lambda x: x * (1 / (not fails(next(calls), x))), torch.arange(5), dim=0, expect="causal")
+
+
+def test_an_ill_conditioned_solve_raises_no_alarm():
+    for seed in range(20):
+        torch.manual_seed(seed)
+        weights = 1e3 * torch.randn(4, 30)
+
+        def cancel(x, weights=weights):
+            centre = x.mean(0)
+            return ((x - centre) @ weights + centre @ weights).sum(1) - (x @ weights).sum(1) + x.sum(1)
+
+        assert probe(cancel, torch.randn(3, 4), dim=0, expect="independent").verdict == "not_observed"
+
+
+def test_a_faint_leak_in_half_precision_is_not_called_clean():
+    x = torch.randn(LENGTH, 64, dtype=torch.bfloat16)
+    r = probe(lambda x: 1 + x.tanh() / 4 + 0.02 * x.sum(0).sin() / 2, x, dim=0, expect="causal")
+    assert r.verdict == "inconclusive" and "probe in float32" in r.reason
+
+
+def test_a_model_that_differentiates_or_writes_to_its_weights():
+    def slope(x, line):
+        line.weight.data.mul_(0.9)
+        return torch.autograd.grad(line(x).sin().sum(), x)[0]
+
+    x = torch.randn(4, 3, requires_grad=True)
+    assert probe(Apply(slope, nn.Linear(3, 3)), x, dim=0, expect="independent").verdict == "not_observed"
+
+
+def test_the_layer_is_found_in_a_flattened_batch():
+    inner = nn.Sequential(nn.Linear(WIDTH, LENGTH), nn.BatchNorm1d(LENGTH), nn.Linear(LENGTH, WIDTH))
+    model, x = embed(lambda: Apply(lambda x, inner: inner(x.flatten(0, 1)).view_as(x), inner), 0)
+    assert probe(model, x, dim=1, expect="causal").first_module == "2.parts.0.1"
+
+
 def test_tokens_stay_in_their_range():
     seen = []
     probe(lambda x: seen.append(x) or x, torch.tensor([3, 9, 5]), dim=0, expect="causal")
@@ -260,7 +305,7 @@ def test_what_cannot_be_judged_is_inconclusive():
         ({"expect": [[True] * 4] * 3}, ValueError, r"shape \(3, 4\), but \[output, input\] is \(3, 3\)"),
         ({"select": lambda out: [out]}, TypeError, "select returned list"),
         ({"args": torch.ones(2)}, TypeError, "args must be a tuple"),
-        ({"randomize": True}, ValueError, "called no module"),
+        ({"randomize": True}, ValueError, "uses no module"),
         ({"fn": lambda x: {"x": x}}, TypeError, "fn returned dict, not a tensor; pass select"),
         ({"fn": "model"}, TypeError, "needs a module or a function"),
         ({"x": [1.0]}, TypeError, "x must be a tensor"),
@@ -276,7 +321,7 @@ def test_bad_arguments(change, error, message):
 def test_progress_shows_only_on_a_long_run(capsys, monkeypatch):
     probe(torch.sin, torch.randn(3), dim=0, expect="causal")
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(positions.time, "monotonic", itertools.count(step=1.5).__next__)
+    monkeypatch.setattr(experiment.time, "monotonic", itertools.count(step=1.5).__next__)
     probe(torch.sin, torch.randn(3), dim=0, expect="causal")
     assert capsys.readouterr().err == "\rprobe: 2/3 positions\rprobe: 3/3 positions\n"
 

@@ -1,0 +1,87 @@
+"""Programs keep working: a later release may add to these signatures, and may change nothing in them."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import tensorkit
+from tensorkit import Interval, bounds_report, constrain, dependencies, find_syncs, probe, track_provenance, tracking
+
+SIGNATURES = {
+    "tensor": "(data, *rest, dtype=None, device=None, requires_grad=None, pin_memory=False, copy=None)",
+    "ProvenanceTensor": "(data, provenance=frozenset())",
+    "track_provenance": "(x, labels)",
+    "get_provenance": "(x)",
+    "detach_provenance": "(x)",
+    "clear_provenance": "(module_or_tensor)",
+    "gather_provenance": "(x, group=None)",
+    "tracking": "(on_escape='record', history=False)",
+    "tracking.why": "(self, x, label)",
+    "patch_pyro": "()",
+    "Interval": "(lower_bound, upper_bound, transform=sigmoid, inv_transform=None, initial_value=None)",
+    "Interval.transform": "(self, tensor)",
+    "Interval.inverse_transform": "(self, transformed_tensor)",
+    "Interval.check": "(self, tensor)",
+    "Interval.check_raw": "(self, tensor)",
+    "Interval.intersect": "(self, other)",
+    "Interval.log_abs_det_jacobian": "(self, raw)",
+    "Interval.as_transform": "(self)",
+    "GreaterThan": "(lower_bound, transform=softplus, inv_transform=None, initial_value=None)",
+    "LessThan": "(upper_bound, transform=softplus, inv_transform=None, initial_value=None)",
+    "Positive": "(transform=softplus, inv_transform=None, initial_value=None)",
+    "Bounds": "(lower_bound, upper_bound, *, initial_value=None)",
+    "constrain": "(module, name, constraint)",
+    "unconstrain": "(module, name)",
+    "cached": "(function=None, /)",
+    "bounds_report": "(module, near=0.02)",
+    "find_syncs": "(*on_gpu)",
+    "forbid_syncs": "(*on_gpu)",
+    "allow_syncs": "()",
+    "dependencies": "(fn, /, *args, **kwargs)",
+    "mark": "(name, value)",
+    "probe": "(fn, x, /, *, dim, expect, out_dim=None, args=(), kwargs=None, select=None, randomize=False)",
+}
+ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
+
+
+class Named(str):
+    __repr__ = str.__str__
+
+
+def bare(parameter):
+    is_function = inspect.isroutine(parameter.default)
+    default = Named(parameter.default.__name__) if is_function else parameter.default
+    return parameter.replace(annotation=parameter.empty, default=default)
+
+
+def test_the_public_names():
+    assert set(tensorkit.__all__) == {name.split(".")[0] for name in SIGNATURES} | set(ERRORS)
+    assert all(issubclass(getattr(tensorkit, name), base) for name, base in ERRORS.items())
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    symbol = tensorkit
+    for part in name.split("."):
+        symbol = getattr(symbol, part)
+    parameters = inspect.signature(symbol).parameters.values()
+    assert str(inspect.Signature(list(map(bare, parameters)))) == SIGNATURES[name]
+
+
+def test_what_reports_offer():
+    x, line = track_provenance(torch.ones(1), "x"), constrain(nn.Linear(1, 1), "bias", Interval(-1, 1))
+    with tracking(history=True) as scope, find_syncs() as syncs:
+        doubled = 2 * x
+        doubled.item()
+    offers = [
+        (scope.escapes[0], "op labels filename lineno count"),
+        (scope.why(doubled, "x")[0], "op filename lineno"),
+        (syncs[0], "op filename lineno count remedy"),
+        (bounds_report(line)[0], "name value lower upper at_bound"),
+        (Interval(0, 1), "lower_bound upper_bound enforced initial_value"),
+        (dependencies(line, x), "sources unused escapes to_dot to_mermaid"),
+        (probe(line, x, dim=0, expect="causal"), "verdict reason matrix witness first_module replay plot"),
+    ]
+    assert [name for report, names in offers for name in names.split() if not hasattr(report, name)] == []

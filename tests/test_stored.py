@@ -1,0 +1,74 @@
+"""Stored data keeps opening. The files in `stored/` were written once, in format 1, and are never written again."""
+
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import constraints
+from torch.testing import assert_close
+
+from tensorkit import Bounds, GreaterThan, Interval, LessThan, Positive, constrain, get_provenance, unconstrain
+
+STORED = Path(__file__).parent / "stored"
+LABELS = {"train", 7, ("fold", 3)}
+VALUES = {"0.weight": [[0.25, 0.5]], "0.bias": [2.0], "1.weight": [4.0, 9.0], "1.bias": [0.25, 0.75]}
+
+
+def unpickle(name):
+    return pickle.loads((STORED / name).read_bytes())
+
+
+def new_model(upper=0.7):
+    """The model in the files, with other values."""
+    model = nn.Sequential(nn.Linear(2, 1), nn.LayerNorm(2))
+    nn.init.constant_(model[1].bias, 0.5)
+    constrain(model, "0.weight", Interval(0.1, upper, initial_value=0.2))
+    constrain(model, "0.bias", Positive(torch.exp, initial_value=1))
+    constrain(model, "1.weight", Positive(torch.square, torch.sqrt))
+    return constrain(model, "1.bias", constraints.simplex)
+
+
+def assert_has_the_stored_values(model):
+    for name in VALUES:
+        unconstrain(model, name)
+    assert_close(dict(model.state_dict()), {name: torch.tensor(value) for name, value in VALUES.items()})
+
+
+@pytest.mark.parametrize("load", [lambda: unpickle("tracked_v1.pkl"), lambda: torch.load(STORED / "tracked_v1.pt")])
+def test_tracked_tensors(load):
+    loaded = load()
+    assert loaded["tensor"].tolist() == [[1, 2], [3, 4]] and get_provenance(loaded["tensor"] + 1) == LABELS
+    assert isinstance(loaded["parameter"], nn.Parameter) and loaded["parameter"].requires_grad
+    assert loaded["parameter"].tolist() == [0.5] and get_provenance(loaded["parameter"]) == set(range(100))
+
+
+def test_a_constraints_state_dict():
+    interval = Interval(0, 1)
+    interval.load_state_dict(torch.load(STORED / "constraint_state_v1.pt"))
+    assert [bound.item() for bound in interval] == [0.25, 0.75]
+
+
+def test_pickled_constraints():
+    loaded = unpickle("constraints_v1.pkl")
+    assert list(map(type, loaded)) == [Interval, GreaterThan, LessThan, Positive, Bounds]
+    values = [constraint.double().transform(torch.zeros((), dtype=torch.float64)).tolist() for constraint in loaded]
+    assert values[:4] == pytest.approx([0.4, 1 + math.log(2), 2 - math.log(2), 1], rel=1e-15)
+    assert values[4] == [0.5, 0]
+    assert loaded[0].transform(loaded[0].initial_value).item() == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("upper", [0.7, 2.0])
+def test_a_constrained_modules_state_dict(upper):
+    model = new_model(upper)
+    model.load_state_dict(torch.load(STORED / "module_state_v1.pt"))
+    assert_has_the_stored_values(model)
+
+
+def test_a_pickled_constrained_module():
+    model = unpickle("module_v1.pkl")
+    with pytest.raises(ValueError, match=r"outside the bounds \(0.1, 0.7\)"):
+        model[0].weight = 0.8
+    assert_has_the_stored_values(model)

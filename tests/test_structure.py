@@ -19,7 +19,11 @@ MODULES = {
 def imported_by(module):
     part = module.split(".")[0]
     imports = [node for node in ast.walk(ast.parse(MODULES[module])) if isinstance(node, ast.ImportFrom)]
-    return {f"{part}.{node.module}" if node.level == 1 else node.module for node in imports if node.level}
+    found = set()
+    for node in (node for node in imports if node.level):
+        source = f"{part}.{node.module}" if node.level == 1 else node.module
+        found |= {source} if "." in source else {f"{source}.{alias.name}" for alias in node.names}
+    return found
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -6,8 +6,8 @@
 __all__ = ['subclasses_off', 'overrides_off', 'function_modes', 'overrides_are_off', 'any_function_mode', 'engine_backward',
            'engine_grad', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT', 'overrides_functions',
            'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version', 'sparse_values', 'innermost',
-           'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled', 'HookedModule', 'in_backward',
-           'backward_node', 'in_custom_forward', 'saving_is_hooked', 'is_operator', 'schemas_of', 'OperatorMode',
+           'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled', 'HookedModule',
+           'autograd_modes', 'backward_node', 'in_custom_forward', 'is_operator', 'schemas_of', 'OperatorMode',
            'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
 
 # %% ../../nbs/base/private.ipynb #b6aba26b
@@ -88,8 +88,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def version(tensor: Tensor) -> int:
-    "How many in-place writes autograd has seen. An inference tensor keeps no count."
-    return 0 if tensor.is_inference() else tensor._version
+    "How many in-place writes autograd has seen."
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor keeps no count
+        return 0
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -170,9 +173,16 @@ class HookedModule(nn.Module):
         self.around_loading(state, prefix, notes, load)
 
 # %% ../../nbs/base/private.ipynb #f3f3e5aa
-def in_backward() -> bool:
-    "Whether this thread is running a backward pass."
-    return torch._C._current_graph_task_id() != -1
+_graph_task = torch._C._current_graph_task_id
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_any_autocast = torch._C._is_any_autocast_enabled
+
+
+def autograd_modes() -> tuple[bool, bool, bool] | None:
+    "Whether grad, inference and autocast are on. None in a backward pass, a checkpoint or a `torch.func` transform."
+    if _graph_task() != -1 or _saving_hooks(False) is not None or in_transform():
+        return None
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _any_autocast()
 
 
 def backward_node() -> str | None:
@@ -184,11 +194,6 @@ def backward_node() -> str | None:
 def in_custom_forward() -> bool:
     "Whether this thread is inside the `forward` of an `autograd.Function`, which switches both modes of autograd off."
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def saving_is_hooked() -> bool:
-    "Whether saved-tensor hooks are active, as they are under activation checkpointing."
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 # %% ../../nbs/base/private.ipynb #ebc05531
 def is_operator(func: object) -> bool:

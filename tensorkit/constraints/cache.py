@@ -8,7 +8,7 @@ __all__ = ['cached', 'value_of']
 # %% ../../nbs/constraints/cache.ipynb #815cb472
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..base.private import buffers_of, in_backward, in_transform, saving_is_hooked, version
+from ..base.private import autograd_modes, buffers_of, version
 
 # %% ../../nbs/constraints/cache.ipynb #532c135f
 class _Steps:
@@ -33,23 +33,17 @@ def _count_optimiser_steps() -> None:
     register_optimizer_step_post_hook(count)
 
 
-def _stamp(inputs: list[Tensor]) -> list[Any]:
-    stamp: list[Any] = [_Steps.count, torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
-    raw = inputs[0]
-    stamp += raw.requires_grad, not raw.is_meta and torch.is_autocast_enabled(raw.device.type)
-    for tensor in inputs:
-        stamp += id(tensor), type(tensor), version(tensor), tensor.data_ptr()
+def _stamp(modes: object, raw: Tensor, bounds: Iterable[Tensor], value: Tensor) -> list[Any]:
+    stamp = [_Steps.count, modes, id(raw), type(raw), raw.data_ptr(), raw.requires_grad, version(raw)]
+    for bound in bounds:
+        stamp += id(bound), version(bound)
+    stamp += value.requires_grad, version(value)  # an edit of the value in place must not reach the next reader
     return stamp
-
-
-def _state_of(value: Tensor) -> tuple[int, bool]:
-    return version(value), value.requires_grad
 
 
 @dataclass(slots=True)
 class _Entry:
     value: Tensor
-    value_state: tuple[int, bool]  # an edit of the value in place must not reach the next reader
     stamp: list[Any]
     spent: list[bool]  # filled once a backward pass has gone through the value, and freed its graph
     keep: object  # whatever the stamp has the id of, so that the id cannot be used again
@@ -89,25 +83,25 @@ def _compute(raw: Tensor, constraint: Any) -> Tensor:
     return value.clone() if value is raw else value  # editing a value must never write back
 
 
-def _new_entry(raw: Tensor, constraint: Any, stamp: list[Any], keep: object) -> _Entry:
+def _new_entry(raw: Tensor, constraint: nn.Module, modes: object, forget: object) -> _Entry:
     grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):  # inference tensors have no version
         value = _compute(raw, constraint)
     spent: list[bool] = []
     if value.grad_fn is not None:
         value.grad_fn.register_prehook(lambda _: spent.append(True))
-    return _Entry(value, _state_of(value), stamp, spent, keep)
+    bounds = list(buffers_of(constraint).values())
+    return _Entry(value, _stamp(modes, raw, bounds, value), spent, (raw, bounds, forget))
 
 
 def value_of(owner: nn.Module, name: str, raw: Tensor, constraint: nn.Module) -> Tensor:
     "The value of a constrained parameter, from the cache if there is one and it is fresh."
     entries = None if torch.compiler.is_compiling() else _scope.entries
-    if entries is None or in_transform() or in_backward() or saving_is_hooked() or raw.is_inference():
+    if entries is None or (modes := autograd_modes()) is None or raw.is_inference():
         return _compute(raw, constraint)
-    inputs = [raw, *buffers_of(constraint).values()]
-    key, stamp = (id(owner), name), _stamp(inputs)
+    key = id(owner), name
     entry = entries.get(key)
-    if entry is None or entry.spent or entry.stamp != stamp or entry.value_state != _state_of(entry.value):
+    if entry is None or entry.spent or entry.stamp != _stamp(modes, raw, buffers_of(constraint).values(), entry.value):
         forget = weakref.ref(owner, lambda _: entries.pop(key, None))
-        entry = entries[key] = _new_entry(raw, constraint, stamp, (inputs, forget))
+        entry = entries[key] = _new_entry(raw, constraint, modes, forget)
     return entry.value

@@ -43,7 +43,7 @@ class Interval(Constraint):
 
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         if self._transform is torch.sigmoid:
-            return torch.lerp(lower, upper, raw.sigmoid())
+            return (_lerp_many if raw.dim() else torch.lerp)(lower, upper, raw.sigmoid())
         return torch.lerp(lower, upper, self._transform(raw).clamp(0, 1))
 
     def to_raw(self, value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -66,6 +66,16 @@ class Interval(Constraint):
 
     def shown_bounds(self) -> tuple[Tensor, ...]:
         return self.exact_bounds()
+
+
+def _lerp_many(lower: Tensor, upper: Tensor, share: Tensor) -> Tensor:
+    "`torch.lerp`. Its CPU kernel is vectorised only if at most one operand is a scalar, so one bound becomes a row."
+    is_small = torch.compiler.is_compiling() or share.numel() < 2**15
+    if is_small or lower.dim() or upper.dim() or not (share.is_cpu and share.is_contiguous()):
+        return torch.lerp(lower, upper, share)
+    row = math.gcd(share.numel(), 15 * 2**10)
+    row = row if row >= 64 else share.numel()
+    return torch.lerp(lower.repeat(row), upper, share.view(-1, row)).view_as(share)
 
 
 def show_numbers(tensor: Tensor) -> str:

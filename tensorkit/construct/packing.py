@@ -24,7 +24,7 @@ from .places import Place
 
 # %% ../../nbs/construct/packing.ipynb #4ea44026
 MAX_DEPTH = 64
-_CHUNK = 2**13
+_CHUNK = 2**12
 _LISTS = (list, tuple)
 
 
@@ -107,7 +107,7 @@ def _read_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, dtype:
     cast = Cast(dtype or own, False, Place(shape + first.shape))
     out = allocate(shape + first.shape, cast.dtype)
     flat, start = out.reshape(-1), 0
-    for chunk in _chunks(rows, shape, min(_CHUNK, BLOCK // first.size)):
+    for chunk in _chunks(rows, shape, min(_CHUNK, max(1, BLOCK // 2 // first.size))):
         if only_type(chunk) is not kind:
             raise Irregular
         if first.ndim == 0:

@@ -103,3 +103,13 @@ def test_a_value_far_above_a_small_floor_is_not_at_it():
 def test_a_report_needs_a_module():
     with pytest.raises(TypeError, match="needs a module, not int"):
         bounds_report(5)
+
+
+@pytest.mark.parametrize("shape", [(1000, 64), (2**15 + 1,), (3, 2**14)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_large_tensor_gets_the_values_of_its_parts(shape, dtype):
+    interval, raw = Interval(-0.3, 0.1).to(dtype), (20 * torch.randn(shape, dtype=dtype)).requires_grad_()
+    whole = interval.transform(raw)
+    parts = torch.cat([interval.transform(part) for part in raw.flatten().split(4096)]).view(shape)
+    assert (whole.min(), whole.max()) == tuple(interval)
+    assert_close((whole, *torch.autograd.grad(whole.sum(), raw)), (parts, *torch.autograd.grad(parts.sum(), raw)))

@@ -25,6 +25,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                               'tensorkit/analysis/changes.py'),
                                             'tensorkit.analysis.changes.Precision.is_half': ( 'analysis/changes.html#precision.is_half',
                                                                                               'tensorkit/analysis/changes.py'),
+                                            'tensorkit.analysis.changes._by_position': ( 'analysis/changes.html#_by_position',
+                                                                                         'tensorkit/analysis/changes.py'),
                                             'tensorkit.analysis.changes._is_inexact': ( 'analysis/changes.html#_is_inexact',
                                                                                         'tensorkit/analysis/changes.py'),
                                             'tensorkit.analysis.changes._widened': ( 'analysis/changes.html#_widened',

@@ -25,11 +25,13 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor, at_least: torch.dtype = torch.float64) -> Tensor:
     "On the host, in a dtype that has every op and loses nothing."
-    return tensor.cpu().to(
-        torch.complex128 if tensor.is_complex() else torch.float64 if _is_inexact(tensor) else torch.int64
-    )
+    return tensor.cpu().to(torch.promote_types(tensor.dtype, at_least) if _is_inexact(tensor) else torch.int64)
+
+
+def _by_position(tensor: Tensor, dim: int) -> Tensor:
+    return _widened(tensor, torch.float32).movedim(dim, 0).reshape(tensor.shape[dim], -1)
 
 
 class Disturber:
@@ -103,14 +105,15 @@ _FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 def movement(before: Tensor, after: Tensor, dim: int, eps: float) -> Tensor:
     "For each position of `dim`, the largest change that rounding does not explain, or 0."
-    exact = not _is_inexact(before)
-    before, after = (_widened(tensor).movedim(dim, 0).reshape(tensor.shape[dim], -1) for tensor in (before, after))
-    same = (before == after) | (before.isnan() & after.isnan())
-    change = (after - before).abs().double().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-    if not exact:
-        size = torch.maximum(before.abs(), after.abs()).nan_to_num(0, 0)
+    before, after = _by_position(before, dim), _by_position(after, dim)
+    change = (after - before).abs()
+    if _is_inexact(before):
+        if not change.sum().isfinite():
+            same = (before == after) | (before.isnan() & after.isnan())
+            change = change.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+        size = torch.maximum(before.abs(), after.abs()).nan_to_num_(0, 0)
         tolerance = 64 * min(eps, _FLOAT32_EPS) * size.amax(0, keepdim=True)
         if eps > _FLOAT32_EPS:
             tolerance = tolerance + 4 * eps * size.amax(1, keepdim=True)
-        change = change.masked_fill(change <= tolerance, 0)
-    return change.amax(1)
+        change *= change > tolerance
+    return change.amax(1).double()

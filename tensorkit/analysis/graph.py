@@ -19,6 +19,7 @@ from .sandbox import Sandbox, copy_value, module_behind, modules_near
 from .trace import Trace
 from ..base.nested import leaves, map_leaves
 from ..provenance.scope import tracking
+from ..provenance.watcher import current_watcher
 
 # %% ../../nbs/analysis/graph.ipynb #88c06304
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -44,6 +45,8 @@ def dependencies(
         token = _trace.set(trace)
         try:
             with tracking() as scope, trace.finder:
+                if watcher := current_watcher():
+                    watcher.listen([scope])  # these names mean nothing to a scope of the caller's
                 result = fn(*args, **kwargs)
         finally:
             _trace.reset(token)

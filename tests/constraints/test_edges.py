@@ -113,3 +113,18 @@ def test_a_large_tensor_gets_the_values_of_its_parts(shape, dtype):
     parts = torch.cat([interval.transform(part) for part in raw.flatten().split(4096)]).view(shape)
     assert (whole.min(), whole.max()) == tuple(interval)
     assert_close((whole, *torch.autograd.grad(whole.sum(), raw)), (parts, *torch.autograd.grad(parts.sum(), raw)))
+
+
+def test_bounds_on_meta_wait_for_their_values():
+    with torch.device("meta"):
+        interval = Interval(torch.empty(2), torch.empty(2))
+    assert repr(interval) == "Interval(..., ...)"
+    interval.to_empty(device="cpu").load_state_dict(Interval([0, 1], [2, 3]).state_dict())
+    assert interval.transform(torch.zeros(2)).tolist() == [1, 2]
+
+
+def test_bounds_cannot_become_integers():
+    interval = Interval(0.25, 0.75).type(torch.int64)
+    with pytest.raises(ValueError, match=r"bounds cannot be of torch\.int64"):
+        interval.transform(torch.zeros(()))
+    assert interval.type(torch.float32).transform(torch.zeros(())) == 0.5

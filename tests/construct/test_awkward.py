@@ -1,6 +1,7 @@
 """Sources whose conversion goes wrong in a way of their own."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -78,3 +79,30 @@ def test_an_error_inside_an_item_says_which_item():
 def test_a_class_is_no_data():
     with pytest.raises(TypeError, match="not a number"):
         tensor(np.ndarray)
+
+
+def test_an_inference_tensor_is_copied_so_that_it_can_be_trained():
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    weight = tensor(frozen, requires_grad=True)
+    weight.square().sum().backward()
+    assert weight.grad.tolist() == [2, 2]
+    with pytest.raises(ValueError, match="an inference tensor cannot require grad"):
+        tensor(frozen, requires_grad=True, copy=False)
+
+
+def test_an_accelerators_array_comes_through_dlpack_unless_it_is_flipped():
+    class OnDevice:
+        """Says that it is on a ROCm device, and hands over CPU memory."""
+
+        strides = (4,)
+
+        def __dlpack_device__(self):
+            return 10, 0
+
+    flipped = OnDevice()
+    flipped.strides = (-4,)
+    with mock.patch("tensorkit.construct.readers.from_dlpack", return_value=torch.ones(2)):
+        assert_close(tensor(OnDevice(), dtype=torch.float64), torch.ones(2).double())
+        with pytest.raises(ValueError, match="negative stride"):
+            tensor(flipped)

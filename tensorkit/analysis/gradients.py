@@ -74,6 +74,14 @@ def _culprit(name: str) -> str:
     return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
 
 
+def _anchor(tensor: Tensor) -> Any:
+    "What stands for the graph behind `tensor` as it is now, and keeps it alive."
+    if isinstance(tensor.grad_fn, BackwardCFunction):  # in older torch, such a node dies with its tensor
+        with torch.inference_mode(False):
+            return tensor.clone().grad_fn
+    return tensor.grad_fn or tensor
+
+
 def _put_on(new: list[Tensor], written: list[Tensor], labels: frozenset[Any]) -> None:
     if labels:
         for tensor in new:
@@ -109,7 +117,7 @@ class CutFinder(TorchFunctionMode):
             return func(*args, **kwargs)
         flow = Flow(op, args, kwargs, None)
         with overrides_off():
-            behind = [tensor.grad_fn or tensor for tensor in flow.read if tensor.requires_grad]
+            behind = [_anchor(tensor) for tensor in flow.read if tensor.requires_grad]
         result = func(*args, **kwargs)
         outputs = find_tensors((result,), [])
         new = [tensor for tensor in outputs if not any(tensor is operand for operand in flow.read)]

@@ -4,16 +4,16 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'function_modes', 'overrides_are_off', 'any_function_mode', 'engine_backward',
-           'engine_grad', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT', 'overrides_functions',
-           'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version', 'sparse_values', 'innermost',
-           'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled', 'HookedModule',
-           'autograd_modes', 'backward_node', 'in_custom_forward', 'is_operator', 'schemas_of', 'OperatorMode',
-           'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
+           'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT',
+           'overrides_functions', 'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version',
+           'sparse_values', 'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled',
+           'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'is_operator', 'schemas_of',
+           'OperatorMode', 'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
 
 # %% ../../nbs/base/private.ipynb #b6aba26b
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -45,6 +45,7 @@ def _without_dispatch(func: Callable[..., Any]) -> Callable[..., Any]:
 
 engine_backward = _without_dispatch(torch.autograd.backward)
 engine_grad = _without_dispatch(torch.autograd.grad)
+BACKWARD_DISPATCHES = "has_torch_function" in torch.autograd.backward.__code__.co_names  # not in torch 2.6
 
 
 @contextmanager
@@ -63,13 +64,31 @@ def beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
 
 # %% ../../nbs/base/private.ipynb #cbbd9c96
 Function = TypeVar("Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+
+
+def _with_compiler_off(func: Callable[..., Any]) -> Any:
+    "torch 2.6 can skip a function, but not all that it calls."
+
+    @wraps(func)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    _frames.skip_code(run.__code__)  # type: ignore[attr-defined]
+    return run
 
 
 def never_compile(func: Function) -> Function:
     "Make `torch.compile` break its graph at `func`, and run it and all that it calls eagerly."
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(func.__code__, frames._FrameExecStrategy(skip, skip))
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(func.__code__, _frames._FrameExecStrategy(skip, skip))
+    else:
+        func = _with_compiler_off(func)
     vars(func)["_torchdynamo_disable"] = True
     return func
 
@@ -112,9 +131,10 @@ def innermost(tensor: Tensor) -> Tensor:
 
 # %% ../../nbs/base/private.ipynb #ba3bf67d
 def default_device() -> torch.device | None:
-    "torch's default device, or None where it is certain to be the CPU."
+    "torch's default device, or None if it is the CPU."
     if any_function_mode() or torch._C._get_default_device() != "cpu":
-        return torch.get_default_device()
+        trial = torch.empty(0)
+        return None if trial.is_cpu else trial.device
     return None
 
 # %% ../../nbs/base/private.ipynb #c40db12c
@@ -173,8 +193,17 @@ class HookedModule(nn.Module):
         self.around_loading(state, prefix, notes, load)
 
 # %% ../../nbs/base/private.ipynb #f3f3e5aa
+def _saving_hooks_by_trial(_: bool) -> object:
+    "Older torch has no way to ask, but refuses to disable saved-tensor hooks while there are any."
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
+            return None
+    except RuntimeError as error:
+        return error
+
+
 _graph_task = torch._C._current_graph_task_id
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _saving_hooks_by_trial)
 _any_autocast = torch._C._is_any_autocast_enabled
 
 

@@ -9,7 +9,7 @@ __all__ = ['cached', 'value_of']
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -75,7 +75,9 @@ def cached(
     /,
 ) -> Any:
     "A scope, or a decorator, in which each constrained value is computed once. Per thread; it nests."
-    return _caching() if function is None else _caching()(function)
+    if function is not None:
+        return _caching()(function)
+    return nullcontext() if torch.compiler.is_compiling() else _caching()
 
 # %% ../../nbs/constraints/cache.ipynb #e6600fe2
 def _compute(raw: Tensor, constraint: Any) -> Tensor:

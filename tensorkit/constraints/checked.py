@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.private import HookedModule, buffers_of, overrides_off
+from ..base.private import HookedModule, buffers_of, default_device, overrides_off
 
 # %% ../../nbs/constraints/checked.ipynb #16ba6f28
 NAMES = ("lower_bound", "upper_bound")
+_CPU = torch.device("cpu")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -115,7 +116,7 @@ class CheckedBounds(HookedModule):
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.promote_types(*dtypes)
         devices = [bound.device for bound in given if not bound.is_cpu] or [b.device for b in given]
         self._format = 1  # of the attributes that pickle stores
-        self._set_bounds(lower_bound, upper_bound, dtype, devices[0] if devices else torch.get_default_device())
+        self._set_bounds(lower_bound, upper_bound, dtype, devices[0] if devices else default_device() or _CPU)
 
     def kind_fault(self, lower: Tensor, upper: Tensor) -> str | None:
         "Why this class cannot have these bounds, though another could."

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..base.private import VMAP_EXIT, innermost
-from ..base.switches import Switch
+from ..base.switches import Switch, backward_heard
 from ..base.tensors import tensors_in
 from .escapes import Escape, EscapeError
 from .flow import label_result
@@ -70,7 +70,7 @@ class tracking:
     def _listening(self) -> Iterator[None]:
         watcher = current_watcher()
         if watcher is None:
-            with _vmap_exit, Watcher([self]):
+            with _vmap_exit, backward_heard, Watcher([self]):
                 yield
         else:  # one watcher serves all of a thread's scopes
             outer = watcher.scopes

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..base.frames import caller_line
 from ..base.nested import leaves
 from ..base.private import engine_backward, engine_grad, function_modes, never_compile, overrides_off
+from ..base.switches import BACKWARD, backward_heard
 from ..base.tensors import find_tensors, graph_leaves
 from .escapes import Escape, escaping, is_harmless
 from .flow import Context, combine, follow, label_result
@@ -71,7 +72,7 @@ def _watching_backward(sources: list[Tensor], receivers: Iterable[Tensor], outer
     "Run a backward pass from `sources`, then label the `.grad` of each of `receivers`."
     watcher = Watcher(outer.scopes if outer else (), combine("backward", sources, outer))
     try:
-        with watcher:
+        with backward_heard, watcher:
             yield watcher
     finally:  # a pass that fails half way has written some gradients
         if watcher.ambient and watcher.ambient[0]:
@@ -133,7 +134,7 @@ def _retain_grad(outer: Watcher | None, tensor: Tensor) -> None:
 
 # %% ../../nbs/provenance/watcher.ipynb #11e77539
 AUTOGRAD_HANDLERS: dict[Any, Callable[..., Any]] = {
-    torch.autograd.backward: _backward,
+    BACKWARD: _backward,
     torch.autograd.grad: _grad,
     Tensor.backward: _tensor_backward,
     Tensor.register_hook: _register_hook,

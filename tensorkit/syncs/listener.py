@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ..base import private
 from ..base.frames import caller_line, torch_callers
 from ..base.private import OperatorMode, never_compile
-from ..base.switches import eager
+from ..base.switches import BACKWARD, backward_heard, eager
 from ..base.tensors import find_tensors
 from .debug_mode import hearing_cuda
 from .exactness import SPECTRAL_OPERATORS, WANT_NO_VECTORS, unheard, usual_formulas
@@ -49,7 +49,7 @@ class _Visit:
 
 
 _ENGINE: dict[Any, Callable[..., Any]] = {
-    torch.autograd.backward: private.engine_backward,
+    BACKWARD: private.engine_backward,
     torch.autograd.grad: private.engine_grad,
     Tensor.backward: lambda tensor, gradient=None, **options: private.engine_backward(tensor, gradient, **options),
 }
@@ -218,7 +218,10 @@ def listening(scope: Scope) -> Iterator[None]:
     listener = existing or Listener()
     listener.scopes.append(scope)
     try:
-        with eager, nullcontext() if existing else listener, nullcontext() if existing else _Operators(listener):
+        if existing:
             yield
+        else:
+            with eager, backward_heard, listener, _Operators(listener):
+                yield
     finally:
         listener.scopes.remove(scope)

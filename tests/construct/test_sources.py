@@ -86,7 +86,7 @@ SHARED = {
     "array.array": (lambda: array.array("d", ROW), ROW, float64),
     "ctypes": (lambda: (ctypes.c_float * 3)(*ROW), ROW, float32),
     "__array__": (lambda: HasArray(np.array(ROW)), ROW, int64),
-    "DLPack": (lambda: HasDLPack(torch.tensor(ROW)), ROW, int64),
+    "DLPack": (lambda: HasDLPack(np.array(ROW)), ROW, int64),
     "tensor": (lambda: torch.tensor(GRID, dtype=float32), GRID, float32),
     "subclass": (lambda: torch.tensor(ROW).as_subclass(Subclass), ROW, int64),
     "tracked": (lambda: track_provenance(torch.tensor(ROW, dtype=float64), "a"), ROW, float64),

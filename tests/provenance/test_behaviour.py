@@ -200,7 +200,7 @@ def test_what_is_no_escape():
     x, n = labelled(), labelled("n", 2)
     with tracking(on_escape="raise"):
         results = [x[torch.tensor([True, False, True])], x[n], x + n, F.one_hot(n, 5), x.repeat_interleave(2)]
-        results += [torch.where(x > 1, x, 0), x.roll(n), torch.full((2,), n)]
+        results += [torch.where(x > 1, x, 0), x.roll([n]), torch.full((2,), n)]
         assert (len(x), x.shape, x.dim()) == (3, (3,), 1) and "provenance" in repr(x)
     assert all(map(get_provenance, results))
 

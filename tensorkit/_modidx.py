@@ -298,6 +298,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'tensorkit/base/private.py'),
                                         'tensorkit.base.private.never_compile': ( 'base/private.html#never_compile',
                                                                                   'tensorkit/base/private.py'),
+                                        'tensorkit.base.private.never_trace': ( 'base/private.html#never_trace',
+                                                                                'tensorkit/base/private.py'),
                                         'tensorkit.base.private.overrides_functions': ( 'base/private.html#overrides_functions',
                                                                                         'tensorkit/base/private.py'),
                                         'tensorkit.base.private.parameters_of': ( 'base/private.html#parameters_of',

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'function_modes', 'overrides_are_off', 'any_function_mode', 'engine_backward',
            'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'IS_PARAMETER', 'in_transform', 'VMAP_EXIT',
-           'overrides_functions', 'beneath_other_modes', 'never_compile', 'graph_alias', 'view_base', 'version',
-           'sparse_values', 'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of', 'uncompiled',
-           'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'is_operator', 'schemas_of',
-           'OperatorMode', 'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode', 'decomposition_of']
+           'overrides_functions', 'beneath_other_modes', 'never_compile', 'never_trace', 'graph_alias', 'view_base',
+           'version', 'sparse_values', 'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of',
+           'uncompiled', 'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'is_operator',
+           'schemas_of', 'OperatorMode', 'with_lazy_bits', 'pop_lone_operator_mode', 'push_operator_mode',
+           'decomposition_of']
 
 # %% ../../nbs/base/private.ipynb #b6aba26b
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
@@ -91,6 +93,13 @@ def never_compile(func: Function) -> Function:
         func = _with_compiler_off(func)
     vars(func)["_torchdynamo_disable"] = True
     return func
+
+
+@cache
+def never_trace(cls: type[Tensor]) -> None:
+    "Keep tensors of `cls` out of compiled graphs. From torch 2.14, a traced `x[i] = y` tells no subclass."
+    if torch.__version__ >= "2.14":
+        importlib.import_module("torch._dynamo.config").nontraceable_tensor_subclasses.add(cls)
 
 # %% ../../nbs/base/private.ipynb #2bf65df1
 IS_PARAMETER = "_is_param"

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
+from ..base import private
 from ..base.private import IS_PARAMETER, graph_alias, in_transform, innermost, overrides_off, view_base
 from .history import Route, Step, join
 from .labels import NO_LABELS, Labels, covers, union
@@ -44,6 +45,7 @@ def _tracked_class(plain: type[Tensor]) -> type[Tracked]:
         members = {"plain_class": plain, "__module__": __name__}
         bases = (_tracked_classes[Tensor], plain)
         new_class(f"Tracked{plain.__name__}", bases, exec_body=lambda namespace: namespace.update(members))
+    private.never_trace(_tracked_classes[plain])
     return _tracked_classes[plain]
 
 

@@ -49,6 +49,13 @@ class HasDLPack:
         return self.values.__dlpack_device__()
 
 
+class HasOldDLPack(HasDLPack):
+    """The first version of the protocol, which cannot say whether its memory is writable."""
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__()
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -127,7 +134,7 @@ COPIED = {
     "bytes": (lambda: bytes(ROW), ROW, uint8),
     "flipped DLPack": (lambda: HasDLPack(np.array([3, 2, 1])[::-1]), ROW, int64),
     "read-only DLPack": (lambda: HasDLPack(read_only(np.array(ROW))), ROW, int64),
-    "bfloat16 DLPack": (lambda: HasDLPack(torch.tensor(ROW).bfloat16()), ROW, torch.bfloat16),
+    "bfloat16 DLPack": (lambda: HasOldDLPack(torch.tensor(ROW).bfloat16()), ROW, torch.bfloat16),
     "image": (lambda: Image.fromarray(np.array(GRID, "u1")), GRID, uint8),
     "Series": (lambda: pd.Series(ROW, index=["c", "a", "b"]), ROW, int64),
     "Index": (lambda: pd.RangeIndex(1, 4), ROW, int64),

@@ -9,6 +9,7 @@ __all__ = ['BACKWARD', 'backward_heard', 'Switch', 'eager', 'backward']
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Switch:
 
     def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         self.context = context
+        update_wrapper(self, context)  # type: ignore[arg-type]
         self.lock, self.stack = threading.Lock(), ExitStack()
         self.users = 0
 

@@ -12,7 +12,7 @@ import operator
 import random
 import threading
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -126,7 +126,9 @@ class Sandbox:
         "A block in which `modules`, and any other module that is called, work on copies."
         self._swapped: dict[int, tuple[Any, Any]] = {}
         self._memo: dict[int, Any] = {}
+        self._empty: list[Any] = []
         with ExitStack() as self._undo, torch.inference_mode(False), same_random_state(), eager:
+            self._undo.callback(self._empty_again)
             for module in modules:
                 self._enclose(module)
             with register_module_forward_pre_hook(in_this_thread(self._enclose)):
@@ -135,6 +137,10 @@ class Sandbox:
     def copies(self) -> list[tuple[Tensor, Tensor]]:
         "Each tensor that has been swapped in this run, with its copy."
         return [pair for pair in self._swapped.values() if isinstance(pair[0], Tensor)]
+
+    def _empty_again(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
 
     def _enclose(self, module: nn.Module, *_: Any) -> None:
         if id(module) not in self._swapped:
@@ -145,26 +151,29 @@ class Sandbox:
         "What takes the place of `value` during the run."
         if type(value) in (int, float, bool, str, type(None)):
             return value
+        if type(value) in (dict, OrderedDict, set) and not value:  # a module has a dozen, for hooks
+            self._empty.append(value)
+            return value
         if id(value) not in self._swapped:
             self._swapped[id(value)] = value, value  # for a container that holds itself
             self._swapped[id(value)] = value, self._swap(value)
         return self._swapped[id(value)][1]
 
     def _swap(self, value: Any) -> Any:
-        if isinstance(value, nn.Parameter):
-            return self._parameter_copy(value)
-        if isinstance(value, Tensor):
-            return copy_tensor(value, self._memo)
-        if isinstance(value, torch.jit.ScriptModule):
+        if isinstance(value, (dict, list, set, deque)):
+            self._swap_contents(value)
+        elif isinstance(value, torch.jit.ScriptModule):
             self._swap_scripted(value)
         elif isinstance(value, nn.Module):
             self._swap_contents(vars(value))
             self._quieten(value)
-        elif isinstance(value, (dict, list, set, deque)):
-            self._swap_contents(value)
+        elif isinstance(value, Tensor):
+            return self._parameter_copy(value) if isinstance(value, nn.Parameter) else copy_tensor(value, self._memo)
         elif isinstance(value, tuple) and any(isinstance(leaf, (Tensor, nn.Module)) for _, leaf in leaves(value)):
             return map_leaves(self._stand_in, value)
-        return copy_value(value)
+        else:
+            return copy_value(value)
+        return value
 
     def _swap_contents(self, container: Any) -> None:
         self._undo.callback(_refill, container, _contents(container))

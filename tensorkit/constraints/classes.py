@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.private import overrides_off
+from ..base.private import buffers_of, overrides_off
 from .checked import first_where
 from .interface import Constraint
 from .links import LINKS, Function, inverse_softplus, link_name, log_slope, softplus
@@ -41,9 +41,18 @@ class Interval(Constraint):
             return "Interval needs finite bounds, not non-finite ones; use GreaterThan, LessThan or Bounds"
         return None
 
+    def transform(self, tensor: Tensor) -> Tensor:
+        "The value of a raw tensor. On a CPU scalar, the general way's calls would add a fifth to the time."
+        if type(self) is Interval and self._transform is torch.sigmoid and not self._faults:
+            buffers = buffers_of(self)
+            lower = buffers["lower_bound"]
+            if isinstance(tensor, Tensor) and tensor.dtype is lower.dtype and tensor.is_cpu and lower.is_cpu:
+                return (_lerp_many if tensor.ndim else torch.lerp)(lower, buffers["upper_bound"], tensor.sigmoid())
+        return super().transform(tensor)
+
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         if self._transform is torch.sigmoid:
-            return (_lerp_many if raw.dim() else torch.lerp)(lower, upper, raw.sigmoid())
+            return torch.lerp(lower, upper, raw.sigmoid())
         return torch.lerp(lower, upper, self._transform(raw).clamp(0, 1))
 
     def to_raw(self, value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -71,7 +80,7 @@ class Interval(Constraint):
 def _lerp_many(lower: Tensor, upper: Tensor, share: Tensor) -> Tensor:
     "`torch.lerp`. Its CPU kernel is vectorised only if at most one operand is a scalar, so one bound becomes a row."
     is_small = torch.compiler.is_compiling() or share.numel() < 2**15
-    if is_small or lower.dim() or upper.dim() or not (share.is_cpu and share.is_contiguous()):
+    if is_small or lower.dim() or upper.dim() or not share.is_contiguous():
         return torch.lerp(lower, upper, share)
     row = math.gcd(share.numel(), 15 * 2**10)
     row = row if row >= 64 else share.numel()

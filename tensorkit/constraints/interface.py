@@ -89,11 +89,6 @@ class Constraint(CheckedBounds):
         "The value of a raw tensor, in the same dtype: inside the closed bounds for any input but NaN."
         if self._transform is None:
             return tensor
-        buffers = buffers_of(self)
-        lower = buffers["lower_bound"]
-        is_usual = isinstance(tensor, Tensor) and tensor.dtype is lower.dtype and tensor.is_cpu and lower.is_cpu
-        if is_usual and not self._faults:  # on a scalar, `_operands` would add a tenth to the time
-            return self.to_value(tensor, lower, buffers["upper_bound"])
         return self.to_value(*self._operands(tensor))
 
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:

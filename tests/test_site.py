@@ -13,7 +13,7 @@ NOTEBOOKS = Path(__file__).parent.parent / "nbs"
 def test_a_public_function_shows_its_true_signature_and_its_comments():
     page = Renderer(tensorkit.probe)._repr_markdown_()
     assert page.startswith("### probe {#probe}\n")
-    assert re.search(r"x: Tensor,\s+/, \*, dim: int,", page)
+    assert re.search(r"x: Tensor,\n +/,\n +\*,\n +dim: int,", page) and "| `fn` | A module or any callable |" in page
     assert "| `dim` | The axis of `x` that holds the positions |" in page
 
 

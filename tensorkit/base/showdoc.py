@@ -10,8 +10,6 @@ import inspect
 import re
 from typing import Any
 
-from fastcore.docments import docments
-
 import tensorkit
 
 # %% ../../nbs/base/showdoc.ipynb #be5b81b2
@@ -26,14 +24,23 @@ def _signature(symbol: Any, name: str) -> str:
     signature = inspect.signature(_constructor(symbol))
     parameters = [p for p in signature.parameters.values() if p.name not in ("self", "cls")]
     returns = signature.empty if inspect.isclass(symbol) else signature.return_annotation
-    text = str(signature.replace(parameters=parameters, return_annotation=returns))
-    text = re.sub(r"<(?:function|built-in \w+) (\w+)[^>]*>", r"\1", text)
-    text = re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Z])|ForwardRef|~", "", text)  # torch.Tensor reads as Tensor
+    text = _tidy(str(signature.replace(parameters=parameters, return_annotation=returns)))
     if len(name + text) > 80:
-        for parameter in parameters:
-            text = re.sub(rf"(\(|, )((?:[*/], )*\**{parameter.name}\b)", r"\1\n    \2", text, count=1)
-        text = re.sub(r"\)( -> .*)?$", r",\n)\1", text.replace(" \n", "\n"))
+        starts = "|".join([r"/(?=[,)])", r"\*(?=,)", *(rf"\**{parameter.name}\b" for parameter in parameters)])
+        text = re.sub(rf"(^\(|,) ?({starts})", r"\1\n    \2", text)
+        text = re.sub(r"\)( -> .*)?$", r",\n)\1", text)
     return f"{'class ' if inspect.isclass(symbol) else ''}{name}{text}"
+
+
+def _tidy(text: str) -> str:
+    text = re.sub(r"<(?:function|built-in \w+) (\w+)[^>]*>", r"\1", text)
+    return re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Z])|ForwardRef|~", "", text)  # torch.Tensor reads as Tensor
+
+
+def _comments(function: Any) -> list[tuple[str, str]]:
+    "Each parameter that has a comment at the end of its line. fastcore's `docments` skips positional-only ones."
+    header = re.split(r"\) -> .*:\n", inspect.getsource(function))[0]
+    return re.findall(r"^ +\**(\w+): .*,  # (.*)$", header, re.MULTILINE)
 
 # %% ../../nbs/base/showdoc.ipynb #fedc29ea
 class Renderer:
@@ -56,8 +63,8 @@ class Renderer:
         if inspect.isfunction(function):
             parts.append(f"```python\n{_signature(self.symbol, self.name)}\n```")
         parts.append(inspect.getdoc(self.symbol) or "")
-        comments = docments(function, returns=False, args_kwargs=True) if inspect.isfunction(function) else {}
-        rows = [f"| `{name}` | {comment.strip()} |" for name, comment in comments.items() if comment]
+        comments = _comments(function) if inspect.isfunction(function) else []
+        rows = [f"| `{name}` | {comment} |" for name, comment in comments]
         if rows:
             parts.append("\n".join(["| Parameter | Meaning |", "|--|------|", *rows]))
         return "\n\n".join(parts)

@@ -399,6 +399,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                              'tensorkit/constraints/checked.py'),
                                                'tensorkit.constraints.checked.CheckedBounds.kind_fault': ( 'constraints/checked.html#checkedbounds.kind_fault',
                                                                                                            'tensorkit/constraints/checked.py'),
+                                               'tensorkit.constraints.checked.CheckedBounds.reopen_ends': ( 'constraints/checked.html#checkedbounds.reopen_ends',
+                                                                                                            'tensorkit/constraints/checked.py'),
                                                'tensorkit.constraints.checked.LoadError': ( 'constraints/checked.html#loaderror',
                                                                                             'tensorkit/constraints/checked.py'),
                                                'tensorkit.constraints.checked._loaded_bound': ( 'constraints/checked.html#_loaded_bound',

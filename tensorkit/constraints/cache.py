@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..base.private import autograd_modes, buffers_of, version
 
-# %% ../../nbs/constraints/cache.ipynb #532c135f
+# %% ../../nbs/constraints/cache.ipynb #da6b91d1
 class _Steps:
     count = 0
 

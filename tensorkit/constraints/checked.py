@@ -165,7 +165,10 @@ class CheckedBounds(HookedModule):
         return bounds[0], bounds[1]
 
     def annotate_state(self, notes: dict[str, Any]) -> None:
-        # A running average over a model's buffers turns an infinite bound into NaN, which would not load.
+        self.reopen_ends()
+
+    def reopen_ends(self) -> None:
+        "A running average over a model's buffers turns an infinite bound into NaN, which would not load."
         for name, open_end in zip(NAMES, (-math.inf, math.inf), strict=True):
             if (
                 type(buffer := buffers_of(self)[name]) is Tensor

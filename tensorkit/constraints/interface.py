@@ -109,7 +109,7 @@ class Constraint(CheckedBounds):
     def check(self, tensor: Tensor) -> bool:
         "Whether all of a value is inside the closed bounds. This reads from the device."
         value, lower, upper = self._operands(tensor)
-        return bool(((value >= lower) & (value <= upper)).all())
+        return not ((value < lower) | (value > upper) | value.isnan()).any()
 
     def check_raw(self, tensor: Tensor) -> bool:
         "`check` for the value of a raw tensor."

@@ -25,7 +25,7 @@ from .interface import Constraint
 from .loading import note_links, saved_link, translate
 from .supports import Support, as_module
 
-# %% ../../nbs/constraints/modules.ipynb #bf020889
+# %% ../../nbs/constraints/modules.ipynb #6096d75c
 class Constrained(HookedModule):
     "Mixed into the class of a module that has constrained parameters."
 
@@ -72,7 +72,7 @@ def _raw_for(constraint: Constraint | Support, value: Any, like: Tensor, what: s
             raise ValueError(f"cannot broadcast {subject}, of shape {shapes}, to the shape {tuple(like.shape)}")
     return constraint.raw_for(value.expand(like.shape), like.dtype, what).to(like.device)
 
-# %% ../../nbs/constraints/modules.ipynb #0bfbff94
+# %% ../../nbs/constraints/modules.ipynb #bf020889
 def _value_property(name: str) -> property:
     raw_name, constraint_name = f"raw_{name}", f"raw_{name}_constraint"
 
@@ -146,6 +146,8 @@ def _free_parameter(module: nn.Module, path: str) -> nn.Parameter:
             raise ValueError(f"'{path}' is already constrained, as '{key}'")
         if hasattr(holder, f"raw_{key}") or hasattr(holder, f"raw_{key}_constraint"):
             raise ValueError(f"cannot constrain '{path}': the name 'raw_{key}' is taken")
+        if isinstance(holder, (nn.Embedding, nn.EmbeddingBag)) and holder.sparse:
+            raise ValueError(f"cannot constrain '{path}': a sparse gradient cannot pass a constraint; use sparse=False")
         if isinstance(holder, (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)):
             raise ValueError(f"cannot constrain '{path}': a {type(holder).__name__} cannot hold a constraint")
     return parameter

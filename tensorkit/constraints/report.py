@@ -31,6 +31,7 @@ class BoundsRow:
     upper: Tensor | None
     at_bound: Literal["lower", "upper"] | None = None
     count: int = 0  # how many elements are at either bound
+    hint: str = ""  # for the reader of the table
 
 
 class BoundsReport(Table[BoundsRow]):
@@ -42,7 +43,7 @@ class BoundsReport(Table[BoundsRow]):
     def cells(self, row: BoundsRow) -> Sequence[str]:
         numbers = ["" if tensor is None else show_numbers(tensor) for tensor in (row.value, row.lower, row.upper)]
         share = f" ({row.count} of {row.value.numel()})" if row.at_bound and row.value.numel() > 1 else ""
-        return row.name, *numbers, (row.at_bound or "") + share
+        return row.name, *numbers, (row.at_bound or row.hint) + share
 
 
 def _width(lower: Tensor, upper: Tensor) -> Tensor:
@@ -51,25 +52,31 @@ def _width(lower: Tensor, upper: Tensor) -> Tensor:
     return torch.where((upper - lower).isinf() & (bound > 0), scale.minimum(500 * bound), scale)
 
 
-def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: float) -> tuple[int, int]:
-    "How many elements are at the lower bound, and how many at the upper."
+def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: float) -> tuple[int, int, bool]:
+    "How many elements are at the lower bound, how many at the upper, and whether any is near one."
     lower, upper = (b.cpu().double() for b in round_inward(constraint.lower_bound, constraint.upper_bound, raw.dtype))
     low, high = just_inside(lower, upper, raw.dtype)
-    value, margin = value.cpu().double(), near * _width(lower, upper)
+    value, margin = value.double(), near * _width(lower, upper)
     push = torch.zeros_like(value) if raw.grad is None else -direction(constraint) * raw.grad.to_dense().cpu()
     at_lower = (value - lower <= 2 * (low - lower)) | ((value - lower <= margin) & (push < 0))
     at_upper = (upper - value <= 2 * (upper - high)) | ((upper - value <= margin) & (push > 0))
-    return int((at_lower & lower.isfinite()).sum()), int((at_upper & upper.isfinite()).sum())
+    is_near = bool((torch.minimum(value - lower, upper - value) <= margin).any())
+    return int((at_lower & lower.isfinite()).sum()), int((at_upper & upper.isfinite()).sum()), is_near
 
 
 def _row(name: str, raw: Tensor, constraint: Constraint | Support, near: float) -> BoundsRow:
     value = constraint.transform(raw.detach()).clone()
     if isinstance(constraint, Support):
         return BoundsRow(name, value, None, None)
+    on_host = None if value.is_meta else value.cpu()  # a real sync, which `find_syncs` should hear
     with overrides_off():
-        low, high = (0, 0) if value.is_meta else _count_at_bounds(value, raw, constraint, near)
+        constraint.reopen_ends()
+        low, high, is_near = (0, 0, False) if on_host is None else _count_at_bounds(on_host, raw, constraint, near)
+        hint = "near one; no gradient to tell" if is_near and raw.requires_grad and raw.grad is None else ""
     side: Literal["lower", "upper"] | None = None if not low + high else "lower" if low >= high else "upper"
-    return BoundsRow(name, value, constraint.lower_bound.clone(), constraint.upper_bound.clone(), side, low + high)
+    return BoundsRow(
+        name, value, constraint.lower_bound.clone(), constraint.upper_bound.clone(), side, low + high, hint
+    )
 
 # %% ../../nbs/constraints/report.ipynb #c666750c
 def bounds_report(

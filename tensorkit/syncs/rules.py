@@ -163,7 +163,11 @@ def remedy_for_move(move: Move) -> str | None:
 # %% ../../nbs/syncs/rules.ipynb #a7b661bd
 CHECKED_ONLY_ON_CPU = {"one_hot"}
 GIVE_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}  # as their second result
-_READ_ON_HOST = {"torch.optim.optimizer._get_value"}
+_READ_ON_HOST = {
+    "torch.optim.optimizer._get_value",
+    "torch.utils.data.dataloader.__init__",
+    "torch.utils.data.sampler.__iter__",
+}
 _VALIDATION = {"torch.distributions.distribution.__init__", "torch.distributions.distribution._validate_sample"}
 
 
@@ -171,4 +175,6 @@ def adjust(remedy: str, callers: set[str]) -> str | None:
     "The remedy for a sync that these functions of torch led to, or None if it is no sync after all."
     if callers & _READ_ON_HOST:
         return None
+    if any(caller.startswith("torch.optim.") for caller in callers):
+        return "it is inside torch's optimiser or scheduler: try capturable=True, or another one"
     return "pass validate_args=False to the distribution" if callers & _VALIDATION else remedy

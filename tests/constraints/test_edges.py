@@ -7,7 +7,7 @@ from torch.distributions import constraints
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from tensorkit import Bounds, GreaterThan, Interval, Positive, bounds_report, cached, constrain
+from tensorkit import Bounds, GreaterThan, Interval, Positive, SyncError, bounds_report, cached, constrain, forbid_syncs
 
 
 def holding(value, constraint=None, dtype=torch.float32):
@@ -75,6 +75,7 @@ def test_averaging_the_buffers_keeps_an_open_end_open(build):
     for use in (lambda: model.load_state_dict(averaged.module.state_dict()), averaged.float):
         for _ in range(2):
             averaged.update_parameters(model)
+        assert averaged.module.raw_p_constraint.check(averaged.module.p)
         use()
         assert_close((model.p, averaged.module.p), (torch.full((2,), 0.3),) * 2)
 
@@ -128,3 +129,21 @@ def test_bounds_cannot_become_integers():
     with pytest.raises(ValueError, match=r"bounds cannot be of torch\.int64"):
         interval.transform(torch.zeros(()))
     assert interval.type(torch.float32).transform(torch.zeros(())) == 0.5
+
+
+def test_a_sparse_embedding_is_refused():
+    with pytest.raises(ValueError, match="use sparse=False"):
+        constrain(nn.Embedding(2, 2, sparse=True), "weight", Interval(-9, 9))
+
+
+def test_a_report_says_when_it_lacks_the_gradient_to_judge():
+    model = holding(0.99, Interval(0, 1))
+    assert "no gradient to tell" in str(bounds_report(model))
+    model.p.backward()
+    assert "no gradient" not in str(bounds_report(model))
+
+
+def test_a_report_is_a_sync():
+    model = holding(0.5, Interval(0, 1))
+    with pytest.raises(SyncError, match="cpu at test_edges"), forbid_syncs(model):
+        bounds_report(model)

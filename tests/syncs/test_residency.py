@@ -64,3 +64,16 @@ def test_compiled_code_is_heard_and_stays_compiled():
         compiled(x).tolist()
     compiled(x)
     assert len(found) == len(runs) == 1
+
+
+def test_a_dataloader_draws_its_seeds_on_the_host():
+    loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, shuffle=True)
+    with forbid_syncs():
+        assert len(list(loader)) == 2
+
+
+def test_a_sync_inside_an_optimiser_says_so():
+    weight = nn.Parameter(torch.ones(2))
+    with find_syncs(weight) as found:
+        torch.optim.LBFGS([weight]).step(lambda: (loss := weight.square().sum()).backward() or loss.detach())
+    assert found and all("inside torch's optimiser" in sync.remedy for sync in found)

@@ -160,6 +160,9 @@ COPIED = {
     "csr": (lambda: scipy.sparse.csr_matrix(np.array(GRID, "f4")), GRID, float32),
     "coo with repeats": (lambda: scipy.sparse.coo_array(([1, 2], ([0, 0], [1, 1]))), [[0, 3]], int64),
 }
+if np.lib.NumpyVersion(np.__version__) < "2.2.0":  # its DLPack has no read-only flag, so it never shares
+    COPIED["DLPack"] = SHARED.pop("DLPack")
+    del COPIED["read-only DLPack"]
 SOURCES = SHARED | COPIED
 KEYWORDS = {
     "dtype": [None, float64, torch.bfloat16, torch.int16],

@@ -1146,6 +1146,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                          'tensorkit/syncs/debug_mode.py')},
             'tensorkit.syncs.exactness': { 'tensorkit.syncs.exactness._hook': ( 'syncs/exactness.html#_hook',
                                                                                 'tensorkit/syncs/exactness.py'),
+                                           'tensorkit.syncs.exactness.took_another_path': ( 'syncs/exactness.html#took_another_path',
+                                                                                            'tensorkit/syncs/exactness.py'),
                                            'tensorkit.syncs.exactness.unheard': ( 'syncs/exactness.html#unheard',
                                                                                   'tensorkit/syncs/exactness.py'),
                                            'tensorkit.syncs.exactness.usual_formulas': ( 'syncs/exactness.html#usual_formulas',

@@ -22,7 +22,7 @@ from ..base.private import OperatorMode, never_compile
 from ..base.switches import BACKWARD, backward_heard, eager
 from ..base.tensors import find_tensors
 from .debug_mode import hearing_cuda
-from .exactness import SPECTRAL_OPERATORS, WANT_NO_VECTORS, unheard, usual_formulas
+from .exactness import SPECTRAL_OPERATORS, took_another_path, unheard, usual_formulas
 from .moves import DEVICES, move_in, settle, side_named
 from .residency import Residency, Side
 from .rules import CHECKED_ONLY_ON_CPU, GIVE_LENGTHS, Call, Rule, adjust, remedy_for_move, rules_for
@@ -110,7 +110,7 @@ class Listener(TorchFunctionMode):
                 if remedy := remedy_for_move(move):
                     self._tell(scope, name, remedy)
         result = func(*args, **kwargs)
-        if visit.was_spectral and name in WANT_NO_VECTORS:
+        if took_another_path(name, (args, *kwargs.values()), visit.was_spectral):
             with unheard():
                 result = func(*args, **kwargs)
             self.follow((args, *kwargs.values()), result)

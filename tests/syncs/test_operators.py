@@ -66,3 +66,10 @@ def test_touchy_operators(op):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.formatted_name)
 def test_all_operators(op):
     check(op, 20)
+
+
+def test_a_batch_of_one_is_broadcast_as_it_is_outside():
+    one, many = torch.randn(1, 5, 5), torch.randn(5, 5, 5)
+    with find_syncs():
+        inside = one @ many, many @ one
+    assert_close(inside, (one @ many, many @ one), rtol=0, atol=0)

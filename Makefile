@@ -8,7 +8,7 @@ READY := $(VENV)/.ready-torch-$(TORCH)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-slow test-gpu coverage bench docs export lint fresh
+.PHONY: demo test test-slow test-gpu coverage bench docs preview lab hooks nb export lint fresh
 
 demo: $(READY)
 	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
@@ -16,7 +16,22 @@ demo: $(READY)
 # nbdev_test does not export, and notebooks import each other through the package.
 test: export
 	$(BIN)/nbdev_test
+	OMP_NUM_THREADS=1 $(BIN)/python .ci/own_copy.py
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# One notebook: make nb NB=base/frames
+nb: export
+	$(BIN)/python .ci/own_copy.py "$(NB)"
+
+# ARGS goes to JupyterLab, as in: make lab ARGS="--no-browser --port 9000"
+lab: $(VENV)/.ready-lab $(if $(wildcard .git),hooks)
+	$(BIN)/jupyter lab --ip 127.0.0.1 --ServerApp.root_dir=nbs \
+		--FileContentsManager.pre_save_hook=nbdev.clean.clean_jupyter $(ARGS)
+
+# nbdev's merge driver, for this clone alone. By its full path, so that git needs no activated environment.
+hooks: $(READY)
+	git config merge.nbdev-merge.name "merge notebooks cell by cell"
+	git config merge.nbdev-merge.driver "'$(abspath $(BIN))/nbdev_merge' %O %A %B %P"
 
 # This and `bench` download distilgpt2 from the Hugging Face hub.
 test-slow: export $(VENV)/.ready-transformers
@@ -37,6 +52,9 @@ test-gpu: export
 docs: export
 	bash .ci/docs.sh
 
+preview: export
+	bash .ci/docs.sh preview $(ARGS)
+
 export: $(READY)
 	$(BIN)/nbdev_export
 
@@ -54,8 +72,13 @@ $(READY): settings.ini setup.py
 	rm -f $(VENV)/.ready-*
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-deps fastai==2.8.7
+	echo "$(CURDIR)/.ci" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/tensorkit-site.pth"
 	touch $@
 
 $(VENV)/.ready-transformers: $(READY)
 	$(BIN)/python -m pip install -q transformers
+	touch $@
+
+$(VENV)/.ready-lab: $(READY)
+	$(BIN)/python -m pip install -q jupyterlab
 	touch $@

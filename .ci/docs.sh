@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Build the site into _docs/ and README.md from nbs/index.ipynb. Run it through `make docs`.
+# With `preview`, serve the site instead, and rebuild each page as it changes.
 set -euo pipefail
 
 # Without a Quarto on PATH, nbdev would try to install one with sudo.
@@ -23,6 +24,9 @@ if ! command -v quarto >/dev/null; then
 fi
 
 rm -rf _proc # nbdev's cache keeps deleted pages and stale signatures
+if [ "${1:-}" = preview ]; then
+  exec nbdev_preview "${@:2}"
+fi
 nbdev_docs
 nbdev_readme
 python .ci/check_links.py _docs

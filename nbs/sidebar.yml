@@ -36,13 +36,15 @@ website:
             contents:
               - provenance/labels.ipynb
               - provenance/history.ipynb
-              - provenance/memory.ipynb
+              - provenance/storage_labels.ipynb
               - provenance/tags.ipynb
               - provenance/ops.ipynb
               - provenance/flow.ipynb
               - provenance/escapes.ipynb
-              - provenance/watcher.ipynb
-              - provenance/shortcut.ipynb
+              - provenance/backward.ipynb
+              - provenance/hooks.ipynb
+              - provenance/mode.ipynb
+              - provenance/fast_path.ipynb
               - provenance/stored.ipynb
       - section: Constraints
         contents:
@@ -53,10 +55,12 @@ website:
           - constraints/loading.ipynb
           - section: How it works
             contents:
+              - constraints/protocol.ipynb
               - constraints/links.ipynb
-              - constraints/checked.ipynb
+              - constraints/validation.ipynb
               - constraints/interface.ipynb
               - constraints/supports.ipynb
+              - constraints/value_cache.ipynb
       - section: Syncs
         contents:
           - syncs/scopes.ipynb
@@ -65,7 +69,7 @@ website:
               - syncs/residency.ipynb
               - syncs/moves.ipynb
               - syncs/rules.ipynb
-              - syncs/listener.ipynb
+              - syncs/modes.ipynb
               - syncs/exactness.ipynb
               - syncs/debug_mode.ipynb
       - section: Analysis
@@ -75,22 +79,23 @@ website:
           - section: How it works
             contents:
               - analysis/sandbox.ipynb
-              - analysis/names.ipynb
-              - analysis/gradients.ipynb
-              - analysis/trace.ipynb
-              - analysis/drawing.ipynb
-              - analysis/findings.ipynb
-              - analysis/changes.ipynb
-              - analysis/experiment.ipynb
-              - analysis/layers.ipynb
-              - analysis/evidence.ipynb
+              - analysis/dependence/names.ipynb
+              - analysis/dependence/gradients.ipynb
+              - analysis/dependence/trace.ipynb
+              - analysis/dependence/drawing.ipynb
+              - analysis/dependence/findings.ipynb
+              - analysis/probing/rounding.ipynb
+              - analysis/probing/disturbance.ipynb
+              - analysis/probing/experiment.ipynb
+              - analysis/probing/layers.ipynb
+              - analysis/probing/evidence.ipynb
       - contributing.ipynb
       - section: Foundations
         contents:
-          - base/private.ipynb
+          - base/torch_internals.ipynb
           - base/frames.ipynb
           - base/nested.ipynb
           - base/tensors.ipynb
           - base/switches.ipynb
-          - base/tables.ipynb
-          - base/showdoc.ipynb
+          - base/scopes.ipynb
+          - base/display.ipynb

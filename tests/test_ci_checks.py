@@ -19,7 +19,7 @@ def run(*command, cwd):
 @pytest.fixture
 def project(tmp_path):
     """A project of one notebook, freshly exported."""
-    for name in ("settings.ini", "tensorkit/__init__.py", "tensorkit/py.typed", "nbs/base/tables.ipynb"):
+    for name in ("settings.ini", "tensorkit/__init__.py", "tensorkit/py.typed", "nbs/base/display.ipynb"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     assert run(Path(sys.executable).with_name("nbdev_export"), cwd=tmp_path)[0] == 0
@@ -30,18 +30,40 @@ def test_stale_and_orphan_modules_are_found(project):
     check = (sys.executable, ROOT / ".ci/check_fresh.py")
     assert run(*check, cwd=project) == (0, "")
     (project / "tensorkit/base/left_behind.py").write_text("x = 1\n")
-    (project / "tensorkit/base/tables.py").write_text("edited = True\n")
+    (project / "tensorkit/base/display.py").write_text("edited = True\n")
     code, output = run(*check, cwd=project)
-    assert code == 1 and "left_behind.py: no notebook" in output and "tables.py: run nbdev_export" in output
+    assert code == 1 and "left_behind.py: no notebook" in output and "display.py: run nbdev_export" in output
 
 
-def test_a_failing_cell_fails_nbdev_test(project):
-    path = project / "nbs/base/tables.ipynb"
+def add_cells(project, *sources):
+    path = project / "nbs/base/display.ipynb"
     notebook = json.loads(path.read_text(encoding="utf-8"))
-    notebook["cells"][-1]["source"] = ["assert 1 == 2, 'planted'"]
+    notebook["cells"] += [notebook["cells"][-1] | {"source": [text], "id": str(n)} for n, text in enumerate(sources)]
     path.write_text(json.dumps(notebook))
-    code, output = run(Path(sys.executable).with_name("nbdev_test"), cwd=project)
-    assert code == 1 and "planted" in output
+
+
+def own_copy(project, *names):
+    return run(sys.executable, ROOT / ".ci/own_copy.py", *names, cwd=project)
+
+
+def test_a_failing_cell_fails_both_notebook_checks(project):
+    add_cells(project, "assert 1 == 2, 'planted'")
+    for code, output in (run(Path(sys.executable).with_name("nbdev_test"), cwd=project), own_copy(project)):
+        assert code == 1 and "planted" in output
+
+
+def test_a_function_that_only_the_package_runs_is_found(project):
+    assert own_copy(project, "nbs/base/display.ipynb")[0] == 0
+    exported = "#| export\ndef dedent(text):\n    return text\nclass Box:\n    def open(self):\n        yield 1"
+    add_cells(project, exported, "from textwrap import dedent", "dedent('x'), Box().open()")
+    code, output = own_copy(project, "base/display")
+    assert code == 1 and [line.split()[-1] for line in output.splitlines()] == ["dedent", "Box.open"]
+
+
+@pytest.mark.parametrize("name", ["base/displays", "base", "", "settings.ini"])
+def test_a_wrong_notebook_path_fails(project, name):
+    code, output = own_copy(project, name)
+    assert code == 1 and "there is no notebook" in output
 
 
 def test_broken_links_are_found(tmp_path):

@@ -43,6 +43,13 @@ SIGNATURES = {
     "mark": "(name, value)",
     "probe": "(fn, x, /, *, dim, expect, out_dim=None, args=(), kwargs=None, select=None, randomize=False)",
 }
+# What has been added since the signatures above were released.
+EXTENDED = {
+    "tracking": "(on_escape='record', history=False, *, allow=())",
+    "find_syncs": "(*on_gpu, allow=())",
+    "forbid_syncs": "(*on_gpu, allow=())",
+}
+PINNED = SIGNATURES | EXTENDED
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
 
 
@@ -57,17 +64,28 @@ def bare(parameter):
 
 
 def test_the_public_names():
-    assert set(tensorkit.__all__) == {name.split(".")[0] for name in SIGNATURES} | set(ERRORS)
+    assert set(tensorkit.__all__) == {name.split(".")[0] for name in PINNED} | set(ERRORS)
     assert all(issubclass(getattr(tensorkit, name), base) for name, base in ERRORS.items())
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signature(name):
+def parameters_of(name):
     symbol = tensorkit
     for part in name.split("."):
         symbol = getattr(symbol, part)
-    parameters = inspect.signature(symbol).parameters.values()
-    assert str(inspect.Signature(list(map(bare, parameters)))) == SIGNATURES[name]
+    return list(map(bare, inspect.signature(symbol).parameters.values()))
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_signature(name):
+    assert str(inspect.Signature(parameters_of(name))) == PINNED[name]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_released_signature_has_gained_only_optional_keywords(name):
+    def is_added(p):
+        return p.kind is p.KEYWORD_ONLY and p.default is not p.empty and f"{p.name}=" not in SIGNATURES[name]
+
+    assert str(inspect.Signature([p for p in parameters_of(name) if not is_added(p)])) == SIGNATURES[name]
 
 
 def test_what_reports_offer():

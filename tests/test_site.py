@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from site_renderer import Renderer
+
 import tensorkit
-from tensorkit.base.showdoc import Renderer
-from tensorkit.base.tables import Table
+from tensorkit.base.display import Table
 
 NOTEBOOKS = Path(__file__).parent.parent / "nbs"
 
@@ -21,6 +22,11 @@ def test_a_class_shows_as_a_class_and_an_internal_name_as_an_anchor():
     assert "class Interval(\n    lower_bound: Any," in Renderer(tensorkit.Interval)._repr_markdown_()
     assert "```" not in Renderer(tensorkit.SyncError)._repr_markdown_()
     assert Renderer(Table)._repr_markdown_() == "[]{#table}"
+
+
+def test_a_class_shows_the_methods_that_have_parameter_comments():
+    page = Renderer(tensorkit.tracking)._repr_markdown_()
+    assert "#### tracking.why {#tracking.why}" in page and "| `label` | One of its labels |" in page
 
 
 def test_the_sidebar_lists_every_page_once():

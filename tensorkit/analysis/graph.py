@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Value', 'dependencies', 'mark']
 
-# %% ../../nbs/analysis/graph.ipynb #8856b940
+# %% ../../nbs/analysis/graph.ipynb #68a8cebd
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -13,18 +13,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .findings import Dependencies
-from .names import named_inputs
+from .dependence.findings import Dependencies
+from .dependence.names import named_inputs
+from .dependence.trace import Trace
 from .sandbox import Sandbox, copy_value, module_behind, modules_near
-from .trace import Trace
 from ..base.nested import leaves, map_leaves
+from ..base.scopes import paused
+from ..provenance.mode import TrackingMode
 from ..provenance.scope import tracking
-from ..provenance.watcher import current_watcher
 
 # %% ../../nbs/analysis/graph.ipynb #88c06304
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
-# %% ../../nbs/analysis/graph.ipynb #0934adb0
+# %% ../../nbs/analysis/graph.ipynb #23434aa8
 def dependencies(
     fn: Callable[..., Any],  # A module, one of its methods, or any callable
     /,
@@ -44,9 +45,8 @@ def dependencies(
         trace.add_originals(sandbox.copies())
         token = _trace.set(trace)
         try:
-            with tracking() as scope, trace.finder:
-                if watcher := current_watcher():
-                    watcher.listen([scope])  # these names mean nothing to a scope of the caller's
+            # These names mean nothing to a scope of the caller's.
+            with paused(TrackingMode), tracking() as scope, trace.finder:
                 result = fn(*args, **kwargs)
         finally:
             _trace.reset(token)

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['probe']
 
-# %% ../../nbs/analysis/positions.ipynb #9a795baf
+# %% ../../nbs/analysis/positions.ipynb #063eb7ab
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .evidence import Evidence
-from .experiment import Experiment, Subject, redraw
+from .probing.evidence import Evidence
+from .probing.experiment import Experiment, Subject, redraw
 from .sandbox import Sandbox
 
 # %% ../../nbs/analysis/positions.ipynb #024670c5

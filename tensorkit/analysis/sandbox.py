@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['same_random_state', 'copy_tensor', 'copy_value', 'module_behind', 'modules_near', 'in_this_thread', 'Sandbox']
 
-# %% ../../nbs/analysis/sandbox.ipynb #d54aee36
+# %% ../../nbs/analysis/sandbox.ipynb #79a44c06
 import copy
 import inspect
 import operator
@@ -24,8 +24,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..base.nested import leaves, map_leaves
-from ..base.private import buffers_of, overrides_off, parameters_of, uncompiled, version
 from ..base.switches import eager
+from ..base.torch_internals import buffers_of, overrides_off, parameters_of, uncompiled, version
 from ..provenance.tags import plain_class, user_attributes
 
 # %% ../../nbs/analysis/sandbox.ipynb #32c3f17d

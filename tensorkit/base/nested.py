@@ -12,10 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-# %% ../../nbs/base/nested.ipynb #b091fdec
-Path = tuple[Any, ...]
-
-
+# %% ../../nbs/base/nested.ipynb #c2b8a2a6
 def _children(node: Any) -> list[tuple[Any, Any]] | None:
     "The keys and items of a container, or None for a leaf."
     if isinstance(node, Mapping):
@@ -28,9 +25,12 @@ def _children(node: Any) -> list[tuple[Any, Any]] | None:
         return [(name, getattr(node, name)) for name in names if hasattr(node, name)]
     return None
 
+# %% ../../nbs/base/nested.ipynb #3dfd0cda
+Path = tuple[Any, ...]
+
 
 def leaves(node: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
-    "Every leaf under `node`, with the keys that lead to it."
+    "Every leaf under `node`, with its path. A container that holds itself is entered once."
     children = _children(node)
     if children is None:
         yield path, node
@@ -38,13 +38,14 @@ def leaves(node: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterato
         for key, child in children:
             yield from leaves(child, (*path, key), (*parents, id(node)))
 
-# %% ../../nbs/base/nested.ipynb #0481261f
+# %% ../../nbs/base/nested.ipynb #c74df870
 def with_items(sequence: Any, items: list[Any]) -> Any:
     "A sequence or set of the same type as `sequence`, holding `items`."
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
-
+# %% ../../nbs/base/nested.ipynb #86acb0ad
 def _rebuild(node: Any, children: list[tuple[Any, Any]]) -> Any:
+    "A container like `node`, with these keys and items."
     if isinstance(node, MutableMapping):
         rebuilt = copy.copy(node)
         for key, child in children:
@@ -60,7 +61,7 @@ def _rebuild(node: Any, children: list[tuple[Any, Any]]) -> Any:
         return instance
     return with_items(node, [child for _, child in children])
 
-
+# %% ../../nbs/base/nested.ipynb #22f37ddb
 def map_leaves(func: Callable[[Any], Any], node: Any, parents: tuple[int, ...] = ()) -> Any:
     "A copy of `node` with `func` applied to each leaf."
     children = _children(node)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ATOMS', 'find_tensors', 'tensors_in', 'held_tensors', 'graph_nodes', 'graph_leaves', 'storage_of']
 
-# %% ../../nbs/base/tensors.ipynb #5e130839
+# %% ../../nbs/base/tensors.ipynb #329ad6db
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .nested import leaves
-from .private import innermost, overrides_off, sparse_values
+from .torch_internals import innermost, overrides_off, sparse_values
 
 # %% ../../nbs/base/tensors.ipynb #28e890a1
 ATOMS = {int, float, bool, str, bytes, range, type(None), type(...), torch.dtype, torch.device, torch.Size}
@@ -33,7 +33,7 @@ def find_tensors(values: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
             find_tensors(value, found)
     return found
 
-# %% ../../nbs/base/tensors.ipynb #edcb4948
+# %% ../../nbs/base/tensors.ipynb #15e01fa5
 def tensors_in(x: object) -> Iterator[Tensor]:
     "The tensors in `x`, with the parameters and buffers of any module."
     for _, leaf in leaves(x):
@@ -42,7 +42,7 @@ def tensors_in(x: object) -> Iterator[Tensor]:
         elif isinstance(leaf, Tensor):
             yield leaf
 
-
+# %% ../../nbs/base/tensors.ipynb #1cc4acf0
 def held_tensors(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
     "The tensors in `value`, and in the attributes of any object in it."
     seen = set() if seen is None else seen
@@ -55,7 +55,7 @@ def held_tensors(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
             seen.add(id(leaf))
             yield from held_tensors(vars(leaf), seen)
 
-# %% ../../nbs/base/tensors.ipynb #fb4a729e
+# %% ../../nbs/base/tensors.ipynb #762b5fa4
 def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
     "Each node of the autograd graph behind `roots`, once. A root is a tensor or a node."
     pending: list[Any] = list({root.grad_fn if isinstance(root, Tensor) else root for root in roots} - {None})
@@ -68,7 +68,7 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
                 seen.add(parent)
                 pending.append(parent)
 
-
+# %% ../../nbs/base/tensors.ipynb #76947b05
 def graph_leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
     "The tensors that a backward pass from `roots` accumulates gradients in."
     yield from (root for root in roots if isinstance(root, Tensor) and root.grad_fn is None)

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Interval', 'show_numbers', 'GreaterThan', 'LessThan', 'Positive', 'Bounds']
 
-# %% ../../nbs/constraints/classes.ipynb #45eef504
+# %% ../../nbs/constraints/classes.ipynb #3cdf31d6
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.private import buffers_of, overrides_off
-from .checked import first_where
-from .interface import Constraint
+from ..base.torch_internals import buffers_of, overrides_off
+from .interface import BoundedConstraint
 from .links import LINKS, Function, inverse_softplus, link_name, log_slope, softplus
+from .validation import first_where
 
-# %% ../../nbs/constraints/classes.ipynb #be6995dc
-class Interval(Constraint):
+# %% ../../nbs/constraints/classes.ipynb #34688acd
+class Interval(BoundedConstraint):
     "Values between two finite bounds. As in GPyTorch, the other four classes derive from it."
 
     default_link = "sigmoid"
@@ -218,10 +218,10 @@ def _pick(lower: Tensor, upper: Tensor, between: Tensor, above: Tensor, below: T
     has_upper = upper.isfinite()
     return torch.where(lower.isfinite(), torch.where(has_upper, between, above), torch.where(has_upper, below, free))
 
-# %% ../../nbs/constraints/classes.ipynb #cac1001b
+# %% ../../nbs/constraints/classes.ipynb #66a50068
 def _intersect(first: Interval, second: Any) -> Interval:
     ours = first.exact_bounds()
-    theirs = second.exact_bounds() if isinstance(second, Constraint) else [b.cpu().double() for b in second]
+    theirs = second.exact_bounds() if isinstance(second, BoundedConstraint) else [b.cpu().double() for b in second]
     lower, upper = torch.maximum(ours[0], theirs[0]), torch.minimum(ours[1], theirs[1])
     has_lower, has_upper = (not first_where(bound.isinf()) for bound in (lower, upper))
     links = _shared_link(first, second)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'LINKS', 'softplus', 'inverse_softplus', 'Link', 'link_name', 'resolve_link', 'samples_of', 'log_slope']
 
-# %% ../../nbs/constraints/links.ipynb #2f5789f1
+# %% ../../nbs/constraints/links.ipynb #8c3d3444
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.private import overrides_off
+from ..base.torch_internals import overrides_off
 
 # %% ../../nbs/constraints/links.ipynb #62ac971d
 Function = Callable[[Tensor], Tensor]

@@ -5,51 +5,46 @@
 # %% auto #0
 __all__ = ['note_links', 'saved_link', 'translate']
 
-# %% ../../nbs/constraints/loading.ipynb #1eb111ff
+# %% ../../nbs/constraints/loading.ipynb #5dd904da
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checked import NAMES, LoadError, first_where, same_bound, to_host
 from .classes import Bounds, GreaterThan, Interval, LessThan
-from .interface import Constraint
 from .links import LINKS
-from .supports import Support
+from .protocol import Constraint
+from .validation import NAMES, LoadError, first_where, same_bound, to_host
 
-# %% ../../nbs/constraints/loading.ipynb #183dd8ba
-def note_links(notes: dict[str, Any], constraints: dict[str, Constraint | Support]) -> None:
+# %% ../../nbs/constraints/loading.ipynb #01de7f08
+def note_links(notes: dict[str, Any], constraints: dict[str, Constraint]) -> None:
     "Write down what the keys of a state dict do not say."
     notes["tensorkit_links"] = {name: constraint.link for name, constraint in constraints.items()}
-    notes["tensorkit_samples"] = {name: c.link_samples for name, c in constraints.items() if isinstance(c, Constraint)}
+    notes["tensorkit_samples"] = {name: c.link_samples for name, c in constraints.items()}
 
 
-def saved_link(notes: dict[str, Any], name: str, constraint: Constraint | Support) -> str | None:
+def saved_link(notes: dict[str, Any], name: str, constraint: Constraint) -> str | None:
     "The link that the parameter `name` was saved under, if the checkpoint says."
     link: str | None = notes.get("tensorkit_links", {}).get(name)
-    if link == constraint.link == "custom" and isinstance(constraint, Constraint):
+    if link == constraint.link == "custom":
         pairs = zip(notes.get("tensorkit_samples", {}).get(name, []), constraint.link_samples, strict=False)
         if not all(math.isclose(saved, own, rel_tol=1e-5) for saved, own in pairs):
             return "another custom one"
     return link
 
-# %% ../../nbs/constraints/loading.ipynb #c7ab31eb
+# %% ../../nbs/constraints/loading.ipynb #1405c05d
 def _same_kind(bounds: list[Tensor], constraint: Constraint) -> bool:
-    "Whether the same ends are open."
-    pairs = zip(bounds, constraint.exact_bounds(), strict=True)
-    return not any(first_where(saved.isinf().any() != own.isinf().any()) for saved, own in pairs)
+    "Whether `constraint` has bounds, and the same ends are open."
+    open_ends = [[bool(first_where(end.isinf())) for end in ends] for ends in (bounds, constraint.exact_bounds())]
+    return open_ends[0] == open_ends[1]
 
 
-def _saved_value(raw: Tensor, bounds: list[Tensor], link: str | None, constraint: Constraint | Support) -> Tensor:
+def _saved_value(raw: Tensor, bounds: list[Tensor], link: str | None, constraint: Constraint) -> Tensor:
     "The value that `raw` had under the checkpoint's bounds and link."
     lower, upper = (to_host(bound, "a saved bound") for bound in bounds)
     reader: Constraint
-    if (
-        isinstance(constraint, Constraint)
-        and link in (None, constraint.link)
-        and _same_kind([lower, upper], constraint)
-    ):
+    if link in (None, constraint.link) and _same_kind([lower, upper], constraint):
         mixed = Bounds(lower, upper)  # which also validates them
         reader = mixed if constraint.link == constraint.default_link else constraint
     elif link == "identity":
@@ -63,7 +58,7 @@ def _saved_value(raw: Tensor, bounds: list[Tensor], link: str | None, constraint
     else:
         is_above = not first_where(lower.isinf())
         reader = (GreaterThan if is_above else LessThan)(lower if is_above else upper, LINKS[link].function)
-    return reader.to_value(to_host(raw, "a raw value"), lower, upper).to(raw.dtype) if reader.enforced else raw
+    return reader.value_under(raw, (lower, upper))
 
 
 def _translate(
@@ -71,12 +66,12 @@ def _translate(
     plain: Any,
     bounds: list[Any],
     link: str | None,
-    constraint: Constraint | Support,
+    constraint: Constraint,
     dtype: torch.dtype,
 ) -> Tensor:
     if raw is None:
         return constraint.raw_for(plain, dtype, "its value").to(plain.device)
-    own = constraint.exact_bounds() if isinstance(constraint, Constraint) else (None, None)
+    own = constraint.exact_bounds() or (None, None)
     same_link = link in (None, constraint.link)
     if all(bound is None for bound in bounds) and same_link:
         return raw
@@ -92,7 +87,7 @@ def translate(
     state: dict[str, Any],
     prefix: str,
     name: str,
-    constraint: Constraint | Support,
+    constraint: Constraint,
     link: str | None,
     dtype: torch.dtype | None,
 ) -> None:
@@ -106,10 +101,10 @@ def translate(
         return
     try:
         state[raw_key] = _translate(raw, saved, bounds, link, constraint, dtype or saved.dtype)
-        if isinstance(constraint, Constraint) and state[raw_key].shape != saved.shape:
+        if constraint.bounds and state[raw_key].shape != saved.shape:
             raise ValueError(f"its shape is {tuple(saved.shape)}, and the bounds need {tuple(state[raw_key].shape)}")
     except ValueError as error:
         raise LoadError(f"cannot load '{prefix}{name}': {error}") from None
-    if dtype is None and isinstance(constraint, Constraint):  # the bounds must follow the parameter
+    if dtype is None and constraint.bounds:  # the bounds must follow the parameter
         for key, bound, old in zip(bound_keys, constraint.exact_bounds(), bounds, strict=True):
             state[key] = (old if bound.is_meta and old is not None else bound).to(saved.device, saved.dtype)

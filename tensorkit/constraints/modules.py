@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Module', 'Constrained', 'restore_v1', 'NoSuchParameter', 'constrain', 'unconstrain']
 
-# %% ../../nbs/constraints/modules.ipynb #1b4c9b54
+# %% ../../nbs/constraints/modules.ipynb #7196e9ce
 import copy
 import difflib
 from collections.abc import Callable
@@ -18,14 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..base.private import HookedModule, children_of, parameters_of
-from .cache import value_of
-from .checked import common_shape, to_host
-from .interface import Constraint
+from ..base.torch_internals import HookedModule, children_of, parameters_of
 from .loading import note_links, saved_link, translate
-from .supports import Support, as_module
+from .protocol import Constraint
+from .supports import as_module
+from .validation import common_shape, to_host
+from .value_cache import value_of
 
-# %% ../../nbs/constraints/modules.ipynb #6096d75c
+# %% ../../nbs/constraints/modules.ipynb #bcc8d330
 class Constrained(HookedModule):
     "Mixed into the class of a module that has constrained parameters."
 
@@ -58,21 +58,20 @@ class Constrained(HookedModule):
         return restore_v1, (self.unconstrained_class, self.constrained_names), state
 
 
-def _parts(owner: nn.Module, name: str) -> tuple[nn.Parameter, Constraint | Support]:
+def _parts(owner: nn.Module, name: str) -> tuple[nn.Parameter, Constraint]:
     return parameters_of(owner)[f"raw_{name}"], children_of(owner)[f"raw_{name}_constraint"]
 
 
-def _raw_for(constraint: Constraint | Support, value: Any, like: Tensor, what: str) -> Tensor:
+def _raw_for(constraint: Constraint, value: Any, like: Tensor, what: str) -> Tensor:
     "The raw form of `value`, for a parameter whose value has the shape, dtype and device of `like`."
     value = value if isinstance(value, Tensor) else to_host(value, what)
-    bounds = list(constraint) if isinstance(constraint, Constraint) else []
-    for subject, tensors in (("the bounds", bounds), (what, [value])):
+    for subject, tensors in (("the bounds", constraint.bounds), (what, [value])):
         if common_shape(like, *tensors) != like.shape:
             shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
             raise ValueError(f"cannot broadcast {subject}, of shape {shapes}, to the shape {tuple(like.shape)}")
     return constraint.raw_for(value.expand(like.shape), like.dtype, what).to(like.device)
 
-# %% ../../nbs/constraints/modules.ipynb #bf020889
+# %% ../../nbs/constraints/modules.ipynb #0f35ee86
 def _value_property(name: str) -> property:
     raw_name, constraint_name = f"raw_{name}", f"raw_{name}_constraint"
 
@@ -96,7 +95,7 @@ def restore_v1(base: Any, names: tuple[str, ...]) -> nn.Module:
     return object.__new__(_class_for(base, names))
 
 
-def _switch(owner: nn.Module, name: str, constraint: Constraint | Support | None) -> None:
+def _switch(owner: nn.Module, name: str, constraint: Constraint | None) -> None:
     "Put `constraint` on the parameter `name` of `owner`, or take it off. The parameter keeps its place in the order."
     old, new = (f"raw_{name}", name) if constraint is None else (name, f"raw_{name}")
     parameters = parameters_of(owner)
@@ -110,7 +109,7 @@ def _switch(owner: nn.Module, name: str, constraint: Constraint | Support | None
     else:
         owner.add_module(f"raw_{name}_constraint", constraint)
 
-# %% ../../nbs/constraints/modules.ipynb #2dab1133
+# %% ../../nbs/constraints/modules.ipynb #2a23c8f1
 Module = TypeVar("Module", bound=nn.Module)
 _in_use: WeakSet[nn.Module] = WeakSet()
 
@@ -173,7 +172,7 @@ def constrain(
     "Keep a parameter inside `constraint`. It keeps its value, unless the constraint has an `initial_value`."
     parameter, constraint = _free_parameter(module, name), as_module(constraint)
     trial = copy.deepcopy(constraint).to(parameter.dtype)
-    initial = getattr(constraint, "initial", None)
+    initial = constraint.initial
     raw = _raw_for(trial, parameter if initial is None else initial, parameter, f"the value of '{name}'")
     is_converted = any((b.dtype, b.device) != (parameter.dtype, parameter.device) for b in constraint.buffers())
     if is_converted and constraint in _in_use:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BoundsRow', 'BoundsReport', 'bounds_report']
 
-# %% ../../nbs/constraints/report.ipynb #4eae8d18
+# %% ../../nbs/constraints/report.ipynb #19a902b2
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -13,14 +13,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ..base.private import children_of, overrides_off, parameters_of
-from ..base.tables import Table
-from .checked import round_inward
+from ..base.display import Table
+from ..base.torch_internals import children_of, overrides_off, parameters_of
 from .classes import show_numbers
-from .interface import Constraint, direction, just_inside, scale_of
-from .supports import Support
+from .interface import direction, just_inside, scale_of
+from .protocol import Constraint
+from .validation import reopen_ends, round_inward
 
-# %% ../../nbs/constraints/report.ipynb #86258463
+# %% ../../nbs/constraints/report.ipynb #f1906e22
 @dataclass(frozen=True, eq=False)
 class BoundsRow:
     "One constrained parameter. A simplex or a matrix has no `lower` and `upper`."
@@ -54,7 +54,8 @@ def _width(lower: Tensor, upper: Tensor) -> Tensor:
 
 def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: float) -> tuple[int, int, bool]:
     "How many elements are at the lower bound, how many at the upper, and whether any is near one."
-    lower, upper = (b.cpu().double() for b in round_inward(constraint.lower_bound, constraint.upper_bound, raw.dtype))
+    lower, upper = constraint.bounds
+    lower, upper = (bound.cpu().double() for bound in round_inward(lower, upper, raw.dtype))
     low, high = just_inside(lower, upper, raw.dtype)
     value, margin = value.double(), near * _width(lower, upper)
     push = torch.zeros_like(value) if raw.grad is None else -direction(constraint) * raw.grad.to_dense().cpu()
@@ -64,21 +65,20 @@ def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: f
     return int((at_lower & lower.isfinite()).sum()), int((at_upper & upper.isfinite()).sum()), is_near
 
 
-def _row(name: str, raw: Tensor, constraint: Constraint | Support, near: float) -> BoundsRow:
+def _row(name: str, raw: Tensor, constraint: Constraint, near: float) -> BoundsRow:
     value = constraint.transform(raw.detach()).clone()
-    if isinstance(constraint, Support):
+    if not constraint.bounds:
         return BoundsRow(name, value, None, None)
     on_host = None if value.is_meta else value.cpu()  # a real sync, which `find_syncs` should hear
     with overrides_off():
-        constraint.reopen_ends()
+        reopen_ends(constraint.bounds)
         low, high, is_near = (0, 0, False) if on_host is None else _count_at_bounds(on_host, raw, constraint, near)
         hint = "near one; no gradient to tell" if is_near and raw.requires_grad and raw.grad is None else ""
     side: Literal["lower", "upper"] | None = None if not low + high else "lower" if low >= high else "upper"
-    return BoundsRow(
-        name, value, constraint.lower_bound.clone(), constraint.upper_bound.clone(), side, low + high, hint
-    )
+    lower, upper = (bound.clone() for bound in constraint.bounds)
+    return BoundsRow(name, value, lower, upper, side, low + high, hint)
 
-# %% ../../nbs/constraints/report.ipynb #c666750c
+# %% ../../nbs/constraints/report.ipynb #117fbbdd
 def bounds_report(
     module: nn.Module,  # One made with `constrain`, or a GPyTorch model that uses these constraints
     near: float = 0.02,  # The share of the width within which a value that is pushed towards a bound counts as at it
@@ -92,7 +92,7 @@ def bounds_report(
     for path, owner in module.named_modules():
         for key, raw in parameters_of(owner).items():
             constraint = children_of(owner).get(f"{key}_constraint")
-            if isinstance(constraint, (Constraint, Support)) and id(raw) not in rows:
+            if isinstance(constraint, Constraint) and id(raw) not in rows:
                 name = f"{path}.{key.removeprefix('raw_')}".lstrip(".")
                 rows[id(raw)] = _row(name, raw, constraint, near)
     return BoundsReport(rows.values())

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Support', 'as_module']
 
-# %% ../../nbs/constraints/supports.ipynb #7268dea6
+# %% ../../nbs/constraints/supports.ipynb #dca2d23a
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import constraints, transform_to
 
-from .checked import first_where, to_host
 from .classes import GreaterThan, Interval, LessThan, Positive
-from .interface import Constraint
+from .protocol import Constraint
+from .validation import first_where, to_host
 
-# %% ../../nbs/constraints/supports.ipynb #b5f673e0
+# %% ../../nbs/constraints/supports.ipynb #e3730e6d
 def _describe(part: Any) -> str:
     "A constraint with every number that it holds. torch's `repr` leaves out the parts of a `cat` or a `stack`."
     if isinstance(part, constraints.Constraint):
@@ -28,8 +28,8 @@ def _describe(part: Any) -> str:
     return f"{part:.7g}" if isinstance(part, float) else str(part)
 
 
-class Support(nn.Module):
-    "A `torch.distributions` constraint, with the methods that a constrained module calls."
+class Support(Constraint):
+    "A `torch.distributions` constraint that is more than bounds."
 
     def __init__(self, support: constraints.Constraint) -> None:
         super().__init__()
@@ -38,10 +38,13 @@ class Support(nn.Module):
         except NotImplementedError:
             raise ValueError(f"torch has no smooth map onto {support}, so it cannot constrain a parameter") from None
         self.support = support
-        self.link = _describe(support)
 
-    def transform(self, raw: Tensor) -> Tensor:
-        value: Tensor = self.map(raw)
+    @property
+    def link(self) -> str:
+        return _describe(self.support)
+
+    def transform(self, tensor: Tensor) -> Tensor:
+        value: Tensor = self.map(tensor)
         return value
 
     def raw_for(self, given: Any, dtype: torch.dtype, what: str = "the value") -> Tensor:
@@ -68,9 +71,9 @@ class Support(nn.Module):
         return self.link
 
 
-def as_module(constraint: Any) -> Constraint | Support:
+def as_module(constraint: Any) -> Constraint:
     "The module that stands for `constraint` in a model."
-    if isinstance(constraint, (Constraint, Support)):
+    if isinstance(constraint, Constraint):
         return constraint
     if not isinstance(constraint, constraints.Constraint):
         raise TypeError(f"expected a tensorkit or torch.distributions constraint, not {constraint!r}")

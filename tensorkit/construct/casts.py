@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fault', 'BLOCK', 'Cast', 'fault', 'check_number', 'check_array', 'store', 'fill', 'cast_tensor']
 
-# %% ../../nbs/construct/casts.ipynb #115a34d2
+# %% ../../nbs/construct/casts.ipynb #a9fc7f71
 import math
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.private import innermost, overrides_off, sparse_values
+from ..base.torch_internals import innermost, overrides_off, sparse_values
 from .dtypes import Array, Limits, limits, wrap
 from .places import Place
 

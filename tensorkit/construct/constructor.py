@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['tensor']
 
-# %% ../../nbs/construct/constructor.ipynb #060f8f98
+# %% ../../nbs/construct/constructor.ipynb #e57d69d0
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.private import default_device
+from ..base.torch_internals import default_device
 from .arrays import Request, Source, may_overlap
 from .dtypes import limits
 from .readers import read

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['READERS', 'read_other', 'read']
 
-# %% ../../nbs/construct/readers.ipynb #60650fa3
+# %% ../../nbs/construct/readers.ipynb #000b4593
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from ..base.private import overrides_off
+from ..base.torch_internals import overrides_off
 from .arrays import Request, Source, array_dtype, read_array
 from .casts import Cast, cast_tensor, fill
 from .columns import as_column, as_columns, is_instance

@@ -6,7 +6,7 @@
 __all__ = ['Path', 'MAX_ITEMS', 'Piece', 'Reader', 'is_missing', 'is_number', 'is_sequence', 'length_of', 'Shape', 'Walk',
            'build']
 
-# %% ../../nbs/construct/walking.ipynb #209098af
+# %% ../../nbs/construct/walking.ipynb #ae0606d6
 import math
 import numbers
 import sys
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.private import overrides_off
+from ..base.torch_internals import overrides_off
 from .arrays import Request, Source, array_dtype
 from .casts import Cast, cast_tensor, check_number, fill, store
 from .dtypes import Array, allocate, check_size, limits, promote_items, python_dtype, wrap

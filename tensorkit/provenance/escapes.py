@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Escape', 'EscapeError', 'is_harmless', 'escaping']
 
-# %% ../../nbs/provenance/escapes.ipynb #66acc82c
+# %% ../../nbs/provenance/escapes.ipynb #9e1e116f
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..base.frames import direct_caller, show_line
-from ..base.private import overrides_off
 from ..base.tensors import find_tensors
+from ..base.torch_internals import VALIDATE_SAMPLE, overrides_off
 from .labels import show_labels
 from .ops import Op
 
@@ -37,13 +37,13 @@ class Escape:
 class EscapeError(RuntimeError):
     "A labelled value was about to leave torch inside `tracking(on_escape='raise')`."
 
-# %% ../../nbs/provenance/escapes.ipynb #ccb09883
+# %% ../../nbs/provenance/escapes.ipynb #722aca22
 _GIVE_VALUES = frozenset(
     """item tolist numpy equal allclose is_nonzero apply_ map_ map2_ q_scale q_zero_point _local_scalar_dense
     __bool__ __int__ __float__ __complex__ __index__ __long__ __nonzero__ __contains__ __format__
     __array__ __dlpack__ __cuda_array_interface__ storage untyped_storage""".split()  # noqa: SIM905
 )
-_ONLY_CHECKS = (".__init__", "._validate_sample", ".check")  # in `torch.distributions`
+_ONLY_CHECKS = (".__init__", VALIDATE_SAMPLE, ".check")  # in `torch.distributions`
 
 
 def is_harmless(op: Op) -> bool:

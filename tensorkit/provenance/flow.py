@@ -5,45 +5,49 @@
 # %% auto #0
 __all__ = ['Context', 'combine', 'run', 'label_result', 'Flow', 'follow']
 
-# %% ../../nbs/provenance/flow.ipynb #ef46a4e5
+# %% ../../nbs/provenance/flow.ipynb #c2c39b11
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..base.frames import caller_line
 from ..base.nested import with_items
-from ..base.private import in_transform, overrides_functions, subclasses_off
+from ..base.scopes import ScopeMode
 from ..base.tensors import find_tensors, storage_of
-from .history import Route, join, make_step
+from ..base.torch_internals import in_transform, overrides_functions, subclasses_off
+from .history import NO_ROUTE, Route, join, make_step
 from .labels import NO_LABELS, covers, union
-from .memory import NO_ROUTE, clock, note_selection
 from .ops import Kind, Op, roles
+from .storage_labels import clock, note_selection
 from .tags import add_labels, remove_tag, route_of, set_tag, untracked_alias, write_labels
 
-# %% ../../nbs/provenance/flow.ipynb #c1d01c4f
-class Context(TorchFunctionMode):
+# %% ../../nbs/provenance/flow.ipynb #1054a76f
+class Context(ScopeMode):
     "What surrounds an op."
 
-    history = False
-    ambient: Route | None = None  # None outside a backward pass
+    backward_route: Route | None = None  # None outside a backward pass
+    retained: list[Tensor]  # in one, the non-leaves that keep their gradient
+
+    @property
+    def history(self) -> bool:
+        return any(scope.history for scope in self.scopes)
 
 
 def combine(name: str, tensors: list[Tensor], context: Context | None) -> Route:
     "The labels that the op `name` passes on after reading `tensors`."
     labels = NO_LABELS
     for tensor in tensors:
-        labels = union(labels, route_of(tensor)[0])
+        labels = union(labels, route_of(tensor).labels)
     if context is None:
-        return labels, None
-    ambient = context.ambient or NO_ROUTE
-    labels = union(labels, ambient[0])
+        return Route(labels)
+    backward_route = context.backward_route or NO_ROUTE
+    labels = union(labels, backward_route.labels)
     if not (labels and context.history):
-        return labels, None
-    return labels, make_step([*map(route_of, tensors), ambient], name, *caller_line())
+        return Route(labels)
+    return Route(labels, make_step([*map(route_of, tensors), backward_route], name, *caller_line()))
 
 # %% ../../nbs/provenance/flow.ipynb #9e5fcd1c
 def run(
@@ -66,17 +70,17 @@ def run(
             return result
     return NotImplemented
 
-# %% ../../nbs/provenance/flow.ipynb #e5c3837e
+# %% ../../nbs/provenance/flow.ipynb #d371b2af
 def label_result(result: Any, route: Route, operands: list[Tensor], now: int) -> Any:
     "`result`, with the labels on every tensor in it. `now` is the time before the operands were read."
     if isinstance(result, Tensor):
         for operand in operands:
             if result is operand:
-                if covers(route_of(result)[0], route[0]):
+                if covers(route_of(result).labels, route.labels):
                     return result
                 result = untracked_alias(result)
         if type(result) is Tensor and not in_transform():
-            set_tag(result, (route[0], now, route[1]))
+            set_tag(result, (route.labels, now, route.step))
         else:
             add_labels(result, route)
     elif isinstance(result, (tuple, list)) and type(result) is not torch.Size:
@@ -85,7 +89,7 @@ def label_result(result: Any, route: Route, operands: list[Tensor], now: int) ->
             return with_items(result, items)
     return result
 
-# %% ../../nbs/provenance/flow.ipynb #142b61ba
+# %% ../../nbs/provenance/flow.ipynb #40c6dbaa
 class Flow:
     "Where the labels of one call come from and go to."
 
@@ -111,10 +115,12 @@ class Flow:
 
     def finish(self, result: Any) -> Any:
         "Label what the op wrote and returned."
-        if not self.route[0]:
+        if not self.route.labels:
             return result
-        if self.context is not None and self.context.ambient is not None:
-            self.context.ambient = join(self.context.ambient, self.route)  # a hook may have changed a gradient
+        if self.context is not None and self.context.backward_route is not None:
+            self.context.backward_route = join(
+                self.context.backward_route, self.route
+            )  # a hook may have changed a gradient
         for target in self.targets:
             if self.op.kind is Kind.RESHAPE:
                 add_labels(target, self.write_route if self.op.name.startswith("as_strided") else NO_ROUTE)
@@ -128,7 +134,7 @@ class Flow:
 
     def _note_selection(self, result: Any) -> None:
         base, *indices = self.read
-        labels = combine(self.op.name, indices, None)[0]
+        labels = combine(self.op.name, indices, None).labels
         if labels and any(storage_of(view) is storage_of(base) for view in find_tensors((result,), [])):
             note_selection(base, labels)
 

@@ -6,7 +6,7 @@
 __all__ = ['Data', 'track_provenance', 'get_provenance', 'origin_of', 'detach_provenance', 'clear_provenance',
            'gather_provenance']
 
-# %% ../../nbs/provenance/functions.ipynb #9b65ef5c
+# %% ../../nbs/provenance/functions.ipynb #87e73367
 import enum
 import numbers
 import os
@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ..base.nested import leaves, map_leaves
-from ..base.private import overrides_off, version
 from ..base.tensors import storage_of, tensors_in
+from ..base.torch_internals import overrides_off, version
 from .labels import NO_LABELS, as_labels, union
-from .memory import forget_writes, writes_to
+from .storage_labels import forget_writes, writes_to
 from .subclass import ProvenanceTensor
 from .tags import remove_tag, route_of, untracked_alias
 
@@ -46,17 +46,17 @@ def track_provenance(
     tracked: Data = map_leaves(track, x)
     return tracked
 
-# %% ../../nbs/provenance/functions.ipynb #e5fe9c1b
+# %% ../../nbs/provenance/functions.ipynb #51ea764d
 def get_provenance(
     x: object,  # A tensor, a module (its parameters and buffers), or a container of them
 ) -> frozenset[Any]:
     "The labels of everything in `x`."
     labels = NO_LABELS
     for tensor in tensors_in(x):
-        labels = union(labels, route_of(tensor)[0])
+        labels = union(labels, route_of(tensor).labels)
     return frozenset(labels)
 
-# %% ../../nbs/provenance/functions.ipynb #4c9f6290
+# %% ../../nbs/provenance/functions.ipynb #acd1f194
 def _same_view(tensor: Tensor, origin: Tensor) -> bool:
     "Whether no in-place op has made `tensor` differ from the tensor that it was tracked from."
     if (tensor.dtype, tensor.requires_grad) != (origin.dtype, origin.requires_grad):
@@ -80,15 +80,15 @@ def origin_of(tensor: Tensor) -> Tensor | None:
 def _detach(leaf: Any) -> Any:
     if isinstance(leaf, nn.Module):
         raise TypeError("a module cannot be detached; detach its state_dict(), or use clear_provenance")
-    if not isinstance(leaf, Tensor) or not route_of(leaf)[0]:
+    if not isinstance(leaf, Tensor) or not route_of(leaf).labels:
         return leaf
     origin = origin_of(leaf)
-    if origin is not None and not route_of(origin)[0]:
+    if origin is not None and not route_of(origin).labels:
         return origin
     writes = writes_to(leaf)
     with overrides_off():
         alias = untracked_alias(leaf)
-        if writes is None or not writes.route[0]:
+        if writes is None or not writes.route.labels:
             return alias
         with torch.enable_grad():
             duplicate = alias.clone()  # the labels are on the memory itself

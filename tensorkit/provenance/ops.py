@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Slot', 'Slots', 'Kind', 'Op', 'describe', 'roles']
 
-# %% ../../nbs/provenance/ops.ipynb #9af0b0e9
+# %% ../../nbs/provenance/ops.ipynb #73277ce4
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
-from ..base.private import is_operator, schemas_of
+from ..base.torch_internals import PRIVATE_GETTERS, is_operator, schemas_of
 
 # %% ../../nbs/provenance/ops.ipynb #a7d0bc2a
 Slot = int | str  # an argument's position or keyword
@@ -51,9 +51,9 @@ class Op:
             return args[self.params.index(name)]
         return kwargs.get(name, default)
 
-# %% ../../nbs/provenance/ops.ipynb #026f4eb5
+# %% ../../nbs/provenance/ops.ipynb #14a337de
 _KINDS = {
-    Kind.PASSIVE: """grad _grad _base grad_fn shape dtype device layout ndim requires_grad is_leaf is_sparse
+    Kind.PASSIVE: f"""grad {PRIVATE_GETTERS} grad_fn shape dtype device layout ndim requires_grad is_leaf is_sparse
         is_cuda is_meta is_nested size dim numel stride is_contiguous is_floating_point is_complex __len__ tolist
         __reduce_ex__""",
     Kind.PER_OPERAND: "broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d",

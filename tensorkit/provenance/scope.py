@@ -5,78 +5,37 @@
 # %% auto #0
 __all__ = ['tracking']
 
-# %% ../../nbs/provenance/scope.ipynb #787561f0
-import threading
+# %% ../../nbs/provenance/scope.ipynb #4c4a5a01
 import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable
+from typing import Literal
 
-from torch import Tensor
-
-from ..base.private import VMAP_EXIT, innermost
-from ..base.switches import Switch, backward_heard
+from ..base.scopes import Scope
 from ..base.tensors import tensors_in
 from .escapes import Escape, EscapeError
-from .flow import label_result
 from .history import Step, trail
-from .memory import clock
+from .mode import TrackingMode
 from .tags import route_of
-from .watcher import Watcher, current_watcher
 
-# %% ../../nbs/provenance/scope.ipynb #3ff9129f
-@Switch
-@contextmanager
-def _vmap_exit() -> Iterator[None]:
-    "While any scope is open, `vmap` keeps labels as it unwraps a result. No mode is told of that step."
-    original = getattr(*VMAP_EXIT)
-
-    def unwrap(batched: Tensor, *args: Any) -> Any:
-        now = clock.now
-        result = original(batched, *args)
-        route = route_of(batched)
-        return label_result(result, route, [innermost(batched)], now) if route[0] else result
-
-    setattr(*VMAP_EXIT, unwrap)
-    yield
-    setattr(*VMAP_EXIT, original)
-
-# %% ../../nbs/provenance/scope.ipynb #34849f0a
-class tracking:
+# %% ../../nbs/provenance/scope.ipynb #d2ddc0b5
+class tracking(Scope):
     "A scope in which every torch call is followed. Scopes are per thread, and nest."
+
+    mode_class = TrackingMode
 
     def __init__(
         self,
         on_escape: Literal["record", "warn", "raise"] = "record",  # The last two record it as well
         history: bool = False,  # Keep what `why` needs
+        *,
+        allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
     ) -> None:
+        super().__init__(allow)
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape = on_escape
         self.history = history
         self._escapes: dict[Escape, Escape] = {}
-        self._open: dict[int, list[Any]] = {}  # by thread
-
-    def __enter__(self) -> "tracking":
-        block = self._listening()
-        block.__enter__()
-        self._open.setdefault(threading.get_ident(), []).append(block)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._open[threading.get_ident()].pop().__exit__(None, None, None)
-
-    @contextmanager
-    def _listening(self) -> Iterator[None]:
-        watcher = current_watcher()
-        if watcher is None:
-            with _vmap_exit, backward_heard, Watcher([self]):
-                yield
-        else:  # one watcher serves all of a thread's scopes
-            outer = watcher.scopes
-            watcher.listen([*outer, self])
-            yield
-            watcher.listen(outer)
 
     def report(self, new: Escape) -> None:
         "Record an escape that is about to happen."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rebuild_v1', 'reduce_tracked', 'deepcopy_tracked']
 
-# %% ../../nbs/provenance/stored.ipynb #9d088dc2
+# %% ../../nbs/provenance/stored.ipynb #8cf49140
 import copy
 from collections.abc import Hashable
 from typing import Any
@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.private import overrides_off
+from ..base.torch_internals import overrides_off
+from .history import Route
 from .labels import as_labels
 from .tags import add_labels, plain_class, route_of, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/stored.ipynb #e6509a07
+# %% ../../nbs/provenance/stored.ipynb #552d28b6
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
     "Turn a stored tensor and its labels back into a tracked tensor."
-    add_labels(plain, (as_labels(set(labels)), None))
+    add_labels(plain, Route(as_labels(set(labels))))
     return plain
 
 
@@ -39,7 +40,7 @@ def _plain_twin(tensor: Tensor) -> Tensor:
 
 def reduce_tracked(tensor: Tensor) -> tuple[Any, ...]:
     "What pickle stores for `tensor`."
-    return rebuild_v1, (_plain_twin(tensor), tuple(sorted(route_of(tensor)[0], key=repr)))
+    return rebuild_v1, (_plain_twin(tensor), tuple(sorted(route_of(tensor).labels, key=repr)))
 
 # %% ../../nbs/provenance/stored.ipynb #819dee4b
 def deepcopy_tracked(tensor: Tensor, memo: dict[int, Any]) -> Tensor:

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['ProvenanceTensor']
 
-# %% ../../nbs/provenance/subclass.ipynb #e6c59d46
+# %% ../../nbs/provenance/subclass.ipynb #8c909374
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..base.private import any_function_mode, graph_alias, overrides_off
+from ..base.torch_internals import any_function_mode, graph_alias, overrides_off
+from .fast_path import torch_function
+from .history import Route
 from .labels import as_labels, show_labels
-from .shortcut import torch_function
 from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, add_labels, route_of, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/subclass.ipynb #fb5973e9
+# %% ../../nbs/provenance/subclass.ipynb #43c0a0f7
 class ProvenanceTensor(Tracked):
     "A tensor that shares the memory and the graph of `data`, and passes labels to all that is computed from it."
 
@@ -33,7 +34,7 @@ class ProvenanceTensor(Tracked):
             return data
         tracked = untracked_alias(data)
         add_labels(tracked, route_of(data))
-        add_labels(tracked, (labels, None))
+        add_labels(tracked, Route(labels))
         earlier = getattr(data, "_origin", None)  # one link, so that tracking in a loop builds no chain
         vars(tracked)["_origin"] = data if earlier is None else earlier
         return tracked
@@ -67,5 +68,5 @@ class ProvenanceTensor(Tracked):
                 parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
             elif self.requires_grad:
                 parts.append("requires_grad=True")
-        parts.append(f"provenance={show_labels(route_of(self)[0])})")
+        parts.append(f"provenance={show_labels(route_of(self).labels)})")
         return ("Parameter containing:\n" if isinstance(self, nn.Parameter) else "") + ", ".join(parts)

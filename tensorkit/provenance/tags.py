@@ -6,7 +6,7 @@
 __all__ = ['Tag', 'NEVER_LOOKED', 'Tracked', 'plain_class', 'user_attributes', 'set_tag', 'remove_tag', 'route_of', 'add_labels',
            'write_labels', 'untracked_alias']
 
-# %% ../../nbs/provenance/tags.ipynb #73f83027
+# %% ../../nbs/provenance/tags.ipynb #0ed7ee5e
 from types import new_class
 from typing import ClassVar
 
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from ..base import private
-from ..base.private import IS_PARAMETER, graph_alias, in_transform, innermost, overrides_off, view_base
-from .history import Route, Step, join
+from ..base import torch_internals
+from ..base.torch_internals import IS_PARAMETER, graph_alias, in_transform, innermost, overrides_off, view_base
+from .history import NO_ROUTE, Route, Step, join
 from .labels import NO_LABELS, Labels, covers, union
-from .memory import NO_ROUTE, clock, note_write, writes_to
+from .storage_labels import clock, note_write, writes_to
 
-# %% ../../nbs/provenance/tags.ipynb #720a6a25
-Tag = tuple[Labels, int, Step | None]
+# %% ../../nbs/provenance/tags.ipynb #ae011cc2
+Tag = tuple[Labels, int, Step | None]  # bare, since every op makes one and a named tuple takes ten times as long
 NEVER_LOOKED = -1
 
 
@@ -45,7 +45,7 @@ def _tracked_class(plain: type[Tensor]) -> type[Tracked]:
         members = {"plain_class": plain, "__module__": __name__}
         bases = (_tracked_classes[Tensor], plain)
         new_class(f"Tracked{plain.__name__}", bases, exec_body=lambda namespace: namespace.update(members))
-    private.never_trace(_tracked_classes[plain])
+    torch_internals.never_trace(_tracked_classes[plain])
     return _tracked_classes[plain]
 
 
@@ -80,15 +80,15 @@ def remove_tag(tensor: Tensor) -> None:
     if isinstance(tensor, Tracked):
         tensor.__dict__, tensor.__class__ = user_attributes(tensor), plain_class(tensor)  # type: ignore[assignment]
 
-# %% ../../nbs/provenance/tags.ipynb #147c19ef
+# %% ../../nbs/provenance/tags.ipynb #ea326441
 def route_of(tensor: Tensor) -> Route:
     "The labels of `tensor`, and the step that brought them."
     now = clock.now
     if isinstance(tensor, Tracked):
         labels, looked_at, step = tensor._tag
         if looked_at == now:
-            return labels, step
-        route: Route = (labels, step)
+            return Route(labels, step)
+        route = Route(labels, step)
     elif in_transform() and innermost(tensor) is not tensor:
         return route_of(innermost(tensor))
     else:
@@ -97,9 +97,9 @@ def route_of(tensor: Tensor) -> Route:
     if writes is not None:
         route = join(route, writes.route)
         if looked_at < writes.retired_written_at:
-            route = union(route[0], writes.retired), route[1]
-    if route[0]:
-        set_tag(tensor, (route[0], now, route[1]))
+            route = Route(union(route.labels, writes.retired), route.step)
+    if route.labels:
+        set_tag(tensor, (route.labels, now, route.step))
     return route
 
 
@@ -110,19 +110,19 @@ def add_labels(tensor: Tensor, route: Route) -> None:
     before = route_of(tensor)
     after = join(before, route)
     if after is not before:
-        set_tag(tensor, (after[0], now, after[1]))
+        set_tag(tensor, (after.labels, now, after.step))
 
-# %% ../../nbs/provenance/tags.ipynb #25d24fb8
+# %% ../../nbs/provenance/tags.ipynb #83b9a99f
 def write_labels(target: Tensor, route: Route) -> None:
     "Account for a write into `target` that was computed from values with these labels."
     writes = writes_to(target)
     if writes is not None and writes.selectors:
         own, step = route_of(target)
         chosen_by = frozenset(label for label in own if label in writes.selectors)
-        route = join(route, (union(NO_LABELS, chosen_by), step))
-    if not route[0]:
+        route = join(route, Route(union(NO_LABELS, chosen_by), step))
+    if not route.labels:
         return
-    if writes is None or not covers(writes.route[0], route[0]):
+    if writes is None or not covers(writes.route.labels, route.labels):
         note_write(target, route)
         add_labels(target, route)  # not every layout has a storage
     owner: Tensor | None = target

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['SPECTRAL_OPERATORS', 'OnNode', 'took_another_path', 'unheard', 'usual_formulas']
 
-# %% ../../nbs/syncs/exactness.ipynb #e2bd94e7
+# %% ../../nbs/syncs/exactness.ipynb #a91475c9
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from ..base.private import overrides_off, pop_lone_operator_mode, push_operator_mode
 from ..base.tensors import find_tensors, graph_nodes
+from ..base.torch_internals import operator_modes, overrides_off, set_operator_modes
 
-# %% ../../nbs/syncs/exactness.ipynb #e4947f54
+# %% ../../nbs/syncs/exactness.ipynb #43a0a1b9
 SPECTRAL_OPERATORS = {"linalg_svd", "linalg_eigh"}
 _WANT_NO_VECTORS = {"linalg_svdvals", "linalg_eigvalsh", "linalg_cond", "linalg_matrix_norm", "linalg_norm", "norm"}
 _MATMUL = {"matmul", "linalg_matmul", "__matmul__", "__rmatmul__"}
@@ -32,16 +32,24 @@ def took_another_path(name: str, arguments: Sequence[Any], was_spectral: bool) -
     return len(set(batches)) == 2
 
 
+def _suspend_lone_mode() -> list[Any]:
+    "Take the operator mode off, unless there are others, which would change the formula anyway. Returns the stack."
+    modes = operator_modes()
+    if len(modes) == 1:
+        set_operator_modes([])
+    return modes
+
+
 @contextmanager
 def unheard() -> Iterator[None]:
-    "A block with the dispatch mode off."
-    mode = pop_lone_operator_mode()
+    "A block with the operator mode off."
+    modes = _suspend_lone_mode()
     try:
         yield
     finally:
-        push_operator_mode(mode)
+        set_operator_modes(modes)
 
-# %% ../../nbs/syncs/exactness.ipynb #a06bc87d
+# %% ../../nbs/syncs/exactness.ipynb #f5ff74d9
 _SHY_NODES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
 OnNode = Callable[[str, Any, Any], None]  # takes the node's name, the gradients that it got, and those that it gave
 
@@ -51,10 +59,10 @@ def _hook(node: Any, on_node: OnNode, stack: ExitStack) -> None:
     modes: list[Any] = []
 
     def after(gave: Any, got: Any) -> None:
-        push_operator_mode(modes.pop())
+        set_operator_modes(modes.pop())
         on_node(name, got, gave)
 
-    stack.enter_context(node.register_prehook(lambda _: modes.append(pop_lone_operator_mode())))
+    stack.enter_context(node.register_prehook(lambda _: modes.append(_suspend_lone_mode())))
     stack.enter_context(node.register_hook(after))
 
 

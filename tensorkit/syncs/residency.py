@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Side', 'Residency']
 
-# %% ../../nbs/syncs/residency.ipynb #307af330
+# %% ../../nbs/syncs/residency.ipynb #63459ba9
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.nested import leaves
-from ..base.private import overrides_off
 from ..base.tensors import held_tensors, storage_of, tensors_in
+from ..base.torch_internals import overrides_off
 
 # %% ../../nbs/syncs/residency.ipynb #d46d93ca
 class Side(Enum):

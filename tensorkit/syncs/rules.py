@@ -7,7 +7,7 @@ __all__ = ['RULES', 'CHECKED_ONLY_ON_CPU', 'GIVE_LENGTHS', 'Call', 'any_on_gpu',
            'indexes_from_host', 'lists_gpu_tensors', 'lacks', 'checks_errors', 'lacks_range', 'Rule', 'rules_for',
            'remedy_for_move', 'adjust']
 
-# %% ../../nbs/syncs/rules.ipynb #80cc0338
+# %% ../../nbs/syncs/rules.ipynb #6e5fc351
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import find_tensors
+from ..base.torch_internals import READ_STEP_COUNT, VALIDATE_SAMPLE
 from .moves import Move
 from .residency import Residency, Side
 
@@ -77,7 +78,7 @@ def checks_errors(call: Call) -> bool:
 def lacks_range(call: Call) -> bool:
     return call.argument(2, "min", 0) == call.argument(3, "max", 0) and any_on_gpu(call)
 
-# %% ../../nbs/syncs/rules.ipynb #79aebf22
+# %% ../../nbs/syncs/rules.ipynb #c484762e
 class Rule(NamedTuple):
     "Calls that sync, when they do, and the remedy."
 
@@ -114,7 +115,7 @@ RULES = [
     Rule("one_hot", lacks(1, "num_classes", -1), "pass num_classes="),
     Rule("aten._to_sparse aten._to_sparse_csr aten._coalesce", any_on_gpu, "build the sparse tensor before the loop"),
     # An error code is read.
-    Rule("aten._linalg_check_errors", on_gpu(0), "use the _ex form, such as cholesky_ex, inv_ex or solve_ex"),
+    Rule("aten._linalg_check_errors", on_gpu(0), "use the unchecked form, such as cholesky_ex, inv_ex or solve_ex"),
     Rule(
         "aten.linalg_cholesky_ex aten.linalg_inv_ex aten._linalg_solve_ex aten.linalg_lu_factor_ex"
         " aten.linalg_ldl_factor_ex",
@@ -160,15 +161,15 @@ def remedy_for_move(move: Move) -> str | None:
         return "keep it on the device, and copy it after the loop"
     return None
 
-# %% ../../nbs/syncs/rules.ipynb #a7b661bd
+# %% ../../nbs/syncs/rules.ipynb #d0dcc1fc
 CHECKED_ONLY_ON_CPU = {"one_hot"}
 GIVE_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}  # as their second result
 _READ_ON_HOST = {
-    "torch.optim.optimizer._get_value",
+    READ_STEP_COUNT,
     "torch.utils.data.dataloader.__init__",
     "torch.utils.data.sampler.__iter__",
 }
-_VALIDATION = {"torch.distributions.distribution.__init__", "torch.distributions.distribution._validate_sample"}
+_VALIDATION = {"torch.distributions.distribution.__init__", VALIDATE_SAMPLE}
 
 
 def adjust(remedy: str, callers: set[str]) -> str | None:

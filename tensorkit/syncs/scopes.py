@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Sync', 'Syncs', 'find_syncs', 'SyncError', 'forbid_syncs', 'allow_syncs']
 
-# %% ../../nbs/syncs/scopes.ipynb #53287af0
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/syncs/scopes.ipynb #3c799e62
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..base.display import Table
 from ..base.frames import show_line
-from ..base.tables import Table
-from .listener import Scope, current_listener, listening
-from .residency import Residency
+from ..base.scopes import paused
+from .modes import SyncMode, SyncScope
 
-# %% ../../nbs/syncs/scopes.ipynb #114274fd
+# %% ../../nbs/syncs/scopes.ipynb #a49f3b10
 @dataclass
 class Sync:
     "A line that would make Python wait for the GPU."
@@ -40,6 +40,7 @@ class Syncs(Table[Sync]):
 @contextmanager
 def find_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
+    allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
 ) -> Iterator[Syncs]:
     "A scope that lists its syncs, each with `op`, `filename`, `lineno`, `count` and `remedy`. Per thread; it nests."
     found = Syncs()
@@ -52,36 +53,30 @@ def find_syncs(
             found.append(by_place[place])
         by_place[place].count += 1
 
-    with listening(Scope(Residency(on_gpu), record)):
+    with SyncScope(on_gpu, record, allow):
         yield found
 
 # %% ../../nbs/syncs/scopes.ipynb #0648fd1c
 class SyncError(RuntimeError):
     "A line inside `forbid_syncs` would make Python wait for the GPU."
 
-# %% ../../nbs/syncs/scopes.ipynb #ecb32ba2
+# %% ../../nbs/syncs/scopes.ipynb #fc2526d5
 @contextmanager
 def forbid_syncs(
     *on_gpu: object,  # As for `find_syncs`
+    allow: Iterable[str] | str = (),  # Likewise
 ) -> Iterator[None]:
     "A scope that raises `SyncError` at the first sync."
 
     def refuse(op: str, filename: str, lineno: int, remedy: str) -> None:
         raise SyncError(f"{op} at {show_line(filename, lineno)} would make Python wait for the GPU; {remedy}")
 
-    with listening(Scope(Residency(on_gpu), refuse)):
+    with SyncScope(on_gpu, refuse, allow):
         yield
 
-# %% ../../nbs/syncs/scopes.ipynb #85743d5e
+# %% ../../nbs/syncs/scopes.ipynb #4ef9374a
 @contextmanager
 def allow_syncs() -> Iterator[None]:
     "A block whose syncs are known. The scopes around it ignore them."
-    listener = current_listener()
-    scopes = list(listener.scopes) if listener else []
-    for scope in scopes:
-        scope.allowances += 1
-    try:
+    with paused(SyncMode):
         yield
-    finally:
-        for scope in scopes:
-            scope.allowances -= 1

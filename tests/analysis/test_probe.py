@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tensorkit import get_provenance, probe, track_provenance, tracking
-from tensorkit.analysis import experiment
+from tensorkit.analysis.probing import experiment
 
 BATCH, LENGTH, WIDTH = 3, 8, 16
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
@@ -124,8 +124,7 @@ def test_faults_are_caught_with_a_witness(name, tokens):
 def test_correct_twins_raise_no_alarm(name, dtype):
     build, dim, expect = TWINS[name]
     for seed in range(5):
-        # A nudge tells cancellation from a leak, and integers cannot be nudged.
-        model, x = embed(build, seed, dtype, tokens=seed > 2 and "cancellation" not in name)
+        model, x = embed(build, seed, dtype, tokens=seed > 2)
         r = probe(model, x, dim=dim, expect=expect)
         assert (r.verdict, r.witness, r.first_module) == ("not_observed", None, None)
 
@@ -195,16 +194,55 @@ def test_any_other_error_reaches_the_caller(fails):
         probe(lambda x: x * (1 / (not fails(next(calls), x))), torch.arange(5), dim=0, expect="causal")
 
 
+def cancelling(seed, dtype=torch.float32, leak=0.0):
+    """Each row's own sum, by way of large terms that hold every row and cancel."""
+    torch.manual_seed(seed)
+    weights = 1e3 * torch.randn(4, 30, dtype=dtype)
+
+    def cancel(x):
+        centre = x.mean(0)
+        own = ((x - centre) @ weights + centre @ weights).sum(1) - (x @ weights).sum(1) + x.sum(1)
+        return own + leak * x.sum(1).roll(1)
+
+    return cancel, torch.randn(3, 4, dtype=dtype)
+
+
+def verdicts(build, seeds):
+    return {probe(*build(seed), dim=0, expect="independent").verdict for seed in range(seeds)}
+
+
 def test_an_ill_conditioned_solve_raises_no_alarm():
-    for seed in range(20):
-        torch.manual_seed(seed)
-        weights = 1e3 * torch.randn(4, 30)
+    assert verdicts(cancelling, 200) == {"not_observed"}
 
-        def cancel(x, weights=weights):
-            centre = x.mean(0)
-            return ((x - centre) @ weights + centre @ weights).sum(1) - (x @ weights).sum(1) + x.sum(1)
 
-        assert probe(cancel, torch.randn(3, 4), dim=0, expect="independent").verdict == "not_observed"
+def test_nor_does_one_that_cannot_be_widened():
+    def in_numpy(seed):
+        cancel, x = cancelling(seed)
+        return lambda x: torch.from_numpy(unseen(cancel, x)), x
+
+    def unseen(cancel, x):
+        with torch._C.DisableTorchFunction():
+            return cancel(x.float()).numpy()
+
+    assert "violated" not in verdicts(lambda seed: cancelling(seed, torch.float64), 60) | verdicts(in_numpy, 30)
+
+
+def test_a_leak_is_found_among_such_rounding():
+    assert verdicts(lambda seed: cancelling(seed, leak=0.1), 20) == {"violated"}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_slight_response_that_nothing_can_confirm_is_inconclusive():
+    mix = nn.Linear(4, 4, bias=False)
+    mix.weight.data = torch.eye(4) + 1e-4
+    model = nn.Sequential(nn.Embedding(9, 1), nn.Flatten(0), mix)
+    model[0].weight.data = torch.arange(9.0)[:, None]
+    tokens = torch.tensor([0, 8, 3, 5])
+    assert probe(model, tokens, dim=0, expect="independent").verdict == "violated"
+
+    model[2] = torch.jit.script(mix)  # it refuses float64
+    r = probe(model, tokens, dim=0, expect="independent")
+    assert r.verdict == "inconclusive" and "could not be told from rounding" in r.reason
 
 
 def test_a_faint_leak_in_half_precision_is_not_called_clean():

@@ -34,14 +34,14 @@ hooks: $(READY)
 	git config merge.nbdev-merge.driver "'$(abspath $(BIN))/nbdev_merge' %O %A %B %P"
 
 # This and `bench` download distilgpt2 from the Hugging Face hub.
-test-slow: export $(VENV)/.ready-transformers
+test-slow: export
 	$(BIN)/nbdev_test --flags slow
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
 
 coverage: export
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --cov --cov-report=term-missing:skip-covered --cov-fail-under=95
 
-bench: export $(VENV)/.ready-transformers
+bench: export
 	$(BIN)/python .ci/run_notebook.py nbs/benchmarks.ipynb --flags bench --save
 
 test-gpu: export
@@ -73,10 +73,6 @@ $(READY): settings.ini setup.py
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-deps fastai==2.8.7
 	echo "$(CURDIR)/.ci" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/tensorkit-site.pth"
-	touch $@
-
-$(VENV)/.ready-transformers: $(READY)
-	$(BIN)/python -m pip install -q transformers
 	touch $@
 
 $(VENV)/.ready-lab: $(READY)

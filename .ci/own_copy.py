@@ -14,13 +14,14 @@ from run_notebook import CellError, directives_of, run_cells
 NOTEBOOKS = Path("nbs").resolve()
 
 # Their notebooks must run, but need not yet run all that they export. Take a part off when it does; add none.
-NOT_YET = {"analysis", "constraints", "construct", "provenance", "syncs"}
+NOT_YET = {"analysis", "constraints", "construct", "syncs"}
 
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
     "base/torch_internals": {
         "_with_compiler_off": "needs torch 2.6",
         "_with_compiler_off.run": "needs torch 2.6",
+        "default_store": "needs the other ranks of a job",
     },
 }
 

@@ -6,6 +6,7 @@ website:
         contents:
           - tutorials/tour.ipynb
           - tutorials/leak.ipynb
+          - tutorials/finetune.ipynb
           - tutorials/physics.ipynb
           - tutorials/stalls.ipynb
           - tutorials/causal.ipynb
@@ -30,6 +31,7 @@ website:
         contents:
           - provenance/functions.ipynb
           - provenance/scope.ipynb
+          - provenance/files.ipynb
           - provenance/subclass.ipynb
           - provenance/pyro_patch.ipynb
           - section: How it works
@@ -38,14 +40,23 @@ website:
               - provenance/history.ipynb
               - provenance/storage_labels.ipynb
               - provenance/tags.ipynb
+              - provenance/writes.ipynb
               - provenance/ops.ipynb
+              - provenance/context.ipynb
               - provenance/flow.ipynb
               - provenance/escapes.ipynb
-              - provenance/backward.ipynb
               - provenance/hooks.ipynb
+              - provenance/backward.ipynb
+              - provenance/stand_ins.ipynb
               - provenance/mode.ipynb
               - provenance/fast_path.ipynb
               - provenance/stored.ipynb
+              - provenance/batches.ipynb
+              - provenance/holders.ipynb
+              - provenance/workers.ipynb
+              - provenance/ranks.ipynb
+              - provenance/verdict.ipynb
+              - provenance/file_format.ipynb
       - section: Constraints
         contents:
           - constraints/classes.ipynb

@@ -10,6 +10,7 @@ from .constraints.modules import constrain, unconstrain
 from .constraints.report import bounds_report
 from .construct.constructor import tensor
 from .provenance.escapes import EscapeError
+from .provenance.files import load_provenance, save_provenance
 from .provenance.functions import (
     clear_provenance,
     detach_provenance,
@@ -42,9 +43,11 @@ __all__ = [
     "forbid_syncs",
     "gather_provenance",
     "get_provenance",
+    "load_provenance",
     "mark",
     "patch_pyro",
     "probe",
+    "save_provenance",
     "tensor",
     "track_provenance",
     "tracking",

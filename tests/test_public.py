@@ -48,6 +48,9 @@ EXTENDED = {
     "tracking": "(on_escape='record', history=False, *, allow=())",
     "find_syncs": "(*on_gpu, allow=())",
     "forbid_syncs": "(*on_gpu, allow=())",
+    "tracking.check": "(self, x, label, *, timeout=20.0)",
+    "save_provenance": "(model, path, *, timeout=20.0)",
+    "load_provenance": "(model, path, strict=True)",
 }
 PINNED = SIGNATURES | EXTENDED
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
@@ -96,6 +99,7 @@ def test_what_reports_offer():
     offers = [
         (scope.escapes[0], "op labels filename lineno count"),
         (scope.why(doubled, "x")[0], "op filename lineno"),
+        (scope.check(doubled, "x"), "verdict steps escapes"),
         (syncs[0], "op filename lineno count remedy"),
         (bounds_report(line)[0], "name value lower upper at_bound"),
         (Interval(0, 1), "lower_bound upper_bound enforced initial_value"),

@@ -170,6 +170,39 @@ def test_an_allowance_that_ends_out_of_order(x):
     assert (count(found), count(later)) == (1, 1)
 
 
+def test_an_allowance_does_not_silence_another_task(x):
+    async def allowing():
+        with allow_syncs():
+            await asyncio.sleep(0)
+            x.item()
+
+    async def both():
+        task = asyncio.create_task(allowing())
+        await asyncio.sleep(0)
+        x.tolist()
+        await task
+
+    with find_syncs() as found:
+        asyncio.run(both())
+    assert [sync.op for sync in found] == ["tolist"]
+
+
+def test_scopes_and_allowances_inside_a_callback_of_a_watched_call():
+    weight, reports = torch.ones((), requires_grad=True), []
+
+    def pack(saved):
+        with allow_syncs():
+            saved.item()
+        with find_syncs() as inner:
+            saved.tolist(), saved.item()
+        reports.append(inner)
+        return saved
+
+    with find_syncs() as outer, torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        weight.sin()
+    assert [sync.op for sync in outer] == [sync.op for sync in reports[0]] == ["tolist", "item"]
+
+
 def log_metrics(x):
     return x.item(), {name: x.item() for name in "ab"}, sum(x.item() for _ in "ab"), (lambda: x.item())()
 

@@ -10,7 +10,17 @@ from torch import nn
 from torch.distributions import constraints
 from torch.testing import assert_close
 
-from tensorkit import Bounds, GreaterThan, Interval, LessThan, Positive, constrain, get_provenance, unconstrain
+from tensorkit import (
+    Bounds,
+    GreaterThan,
+    Interval,
+    LessThan,
+    Positive,
+    constrain,
+    get_provenance,
+    load_provenance,
+    unconstrain,
+)
 
 STORED = Path(__file__).parent / "stored"
 LABELS = {"train", 7, ("fold", 3)}
@@ -72,3 +82,10 @@ def test_a_pickled_constrained_module():
     with pytest.raises(ValueError, match=r"outside the bounds \(0.1, 0.7\)"):
         model[0].weight = 0.8
     assert_has_the_stored_values(model)
+
+
+def test_a_provenance_file():
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[0.25, 0.5]]), "bias": torch.tensor([2.0])})
+    load_provenance(model, STORED / "provenance_v1.json")
+    assert get_provenance(model.weight) == LABELS and get_provenance(model.bias) == {"train"}

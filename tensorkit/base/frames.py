@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['caller_line', 'caller_function', 'torch_callers', 'direct_caller', 'caller_constants', 'show_line']
 
-# %% ../../nbs/base/frames.ipynb #69d5e1ed
+# %% ../../nbs/base/frames.ipynb #d35f1214
+import re
 import sys
 from collections.abc import Iterator
 from itertools import takewhile
@@ -59,13 +60,13 @@ def torch_callers() -> set[str]:
     "`module.function` for each frame between the caller's line and here."
     return set(map(_full_name, takewhile(_is_plumbing, _frames())))
 
-# %% ../../nbs/base/frames.ipynb #78f9459d
+# %% ../../nbs/base/frames.ipynb #9f545ebd
 def _calling_frame(frames: Iterator[FrameType]) -> FrameType:
     callee = ""
     for frame in frames:
         name = frame.f_code.co_name
         # A torch function that is written in Python hands itself over, so it is on the stack too.
-        hands_over = "torch_function" in name or callee == "handle_torch_function"
+        hands_over = name in ("__torch_function__", "handle_torch_function") or callee == "handle_torch_function"
         if not (hands_over or _full_name(frame).startswith("tensorkit.")):
             break
         callee = name
@@ -81,10 +82,10 @@ def caller_constants() -> tuple[object, ...]:
     "The literals in the source of that function."
     return _calling_frame(_frames()).f_code.co_consts
 
-# %% ../../nbs/base/frames.ipynb #19337386
+# %% ../../nbs/base/frames.ipynb #e120b190
 def show_line(filename: str, lineno: int) -> str:
     "A place in the source, as a report prints it."
-    if filename.startswith("<ipython-input") or "ipykernel_" in filename:
+    if filename.startswith("<ipython-input") or re.search(r"ipykernel_\d+[/\\]", filename):
         return f"cell:{lineno}"
     path = PurePath(filename)
     _, installed, inside = path.as_posix().rpartition("-packages/")

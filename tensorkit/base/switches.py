@@ -49,16 +49,19 @@ def eager() -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
-# %% ../../nbs/base/switches.ipynb #a5690254
+# %% ../../nbs/base/switches.ipynb #01cc6195
 @contextmanager
 def replaced(owner: object, name: str, stand_in: object) -> Iterator[None]:
     "A block in which the attribute `name` of a module or a class is `stand_in`."
-    original = vars(owner)[name]
+    before = vars(owner).copy()
     setattr(owner, name, stand_in)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if name in before:
+            setattr(owner, name, before[name])
+        else:  # it was inherited
+            delattr(owner, name)
 
 # %% ../../nbs/base/switches.ipynb #00e8c364
 def _backward(tensors: Any, grad_tensors: Any = None, *options: Any, **named: Any) -> None:

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function_mode', 'function_modes', 'engine_backward',
            'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'IS_PARAMETER', 'PRIVATE_GETTERS', 'in_transform',
-           'VMAP_EXIT', 'PARSE_TO', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
-           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'never_trace', 'graph_alias',
-           'view_base', 'version', 'sparse_values', 'innermost', 'default_device', 'parameters_of', 'buffers_of',
-           'children_of', 'uncompiled', 'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward',
-           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'VMAP_EXIT', 'MAKE_ITERATOR', 'NEXT_BATCH', 'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'READ_STEP_COUNT',
+           'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes', 'beneath_other_modes',
+           'stays_lowest', 'never_compile', 'never_trace', 'graph_alias', 'view_base', 'version', 'sparse_values',
+           'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'uncompiled',
+           'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
+           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
+           'decomposition_of']
 
-# %% ../../nbs/base/torch_internals.ipynb #345fb59c
+# %% ../../nbs/base/torch_internals.ipynb #61f3983d
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +26,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.data import DataLoader, dataloader
 
 # %% ../../nbs/base/torch_internals.ipynb #607e20c7
 subclasses_off: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
@@ -158,7 +161,7 @@ def default_device() -> torch.device | None:
         return None if trial.is_cpu else trial.device
     return None
 
-# %% ../../nbs/base/torch_internals.ipynb #c40db12c
+# %% ../../nbs/base/torch_internals.ipynb #50542fc9
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     "A module's own parameters, live."
     return module._parameters
@@ -172,6 +175,11 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def children_of(module: nn.Module) -> dict[str, Any]:
     "A module's own submodules, live."
     return module._modules
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    "The names of a module's own buffers that its state dict leaves out."
+    return getattr(module, "_non_persistent_buffers_set", set())
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -234,7 +242,7 @@ def autograd_modes() -> tuple[bool, bool, bool] | None:
         return None
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _any_autocast()
 
-# %% ../../nbs/base/torch_internals.ipynb #1c238084
+# %% ../../nbs/base/torch_internals.ipynb #c454287d
 def backward_node() -> str | None:
     "The name of the graph node that this thread is running, such as `MulBackward0`."
     node = torch._C._current_autograd_node()
@@ -242,11 +250,31 @@ def backward_node() -> str | None:
 
 
 def in_custom_forward() -> bool:
-    "Whether this thread is inside the `forward` of an `autograd.Function`, which switches both modes of autograd off."
+    "Whether this thread is in the `forward` of an `autograd.Function`, where forward differentiation is off too."
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
-# %% ../../nbs/base/torch_internals.ipynb #933b94db
+# %% ../../nbs/base/torch_internals.ipynb #ba65c8e0
+def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
+    "The live dicts of both kinds of hook. Each is None until a hook has been added."
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+# %% ../../nbs/base/torch_internals.ipynb #1d826a7a
+MAKE_ITERATOR = (DataLoader, "_get_iterator")
+NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+KEPT_ITERATOR = "_iterator"
+
+
+def dataset_in_workers(iterator: Any) -> Any:
+    "The dataset of a DataLoader's iterator, if worker processes read it."
+    return iterator._dataset if iterator._num_workers else None
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+# %% ../../nbs/base/torch_internals.ipynb #e110e1d5
 PARSE_TO = "_parse_to"  # reads the arguments of `Module.to`
+FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._get_grad_fn_or_grad_acc")
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"
 

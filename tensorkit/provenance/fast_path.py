@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['torch_function']
 
-# %% ../../nbs/provenance/fast_path.ipynb #c1ffac28
+# %% ../../nbs/provenance/fast_path.ipynb #82b49b61
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,11 +19,12 @@ from .history import Route
 from .hooks import HOOK_SETTERS
 from .labels import MOST_IN_A_SET, NO_LABELS, Labels, union
 from .mode import handle
-from .ops import Kind, describe
+from .ops import OVERWRITE, Kind, describe
 from .storage_labels import clock
-from .tags import route_of, write_labels
+from .tags import route_of
+from .writes import write_labels
 
-# %% ../../nbs/provenance/fast_path.ipynb #97d8726f
+# %% ../../nbs/provenance/fast_path.ipynb #4192773d
 _GENERAL, _PASSIVE, _RETURNS, _VIEWS, _WRITES_FIRST = range(5)
 _sorts: dict[Any, int] = {}
 
@@ -36,14 +37,19 @@ def _sort_of(func: Any) -> int:
         return _GENERAL
     if op.kind is Kind.PASSIVE:
         return _PASSIVE
-    if op.kind is not Kind.ORDINARY or op.unread or op.writes_silently:
+    if (
+        op.kind is not Kind.ORDINARY
+        or op.unread
+        or op.writes_silently
+        or op.name in {*OVERWRITE, "__setitem__", "clone"}
+    ):
         return _GENERAL
     if op.written:
         only_first = {slot for slot in op.written if isinstance(slot, int)} == {0} and op.name.endswith("_")
         return _WRITES_FIRST if only_first and not op.name.startswith("distributed.") else _GENERAL
     return _VIEWS if op.views else _RETURNS
 
-
+# %% ../../nbs/provenance/fast_path.ipynb #1ff202cf
 def _labels_in(values: Iterable[Any], cls: type, now: int, plain: list[Tensor]) -> Labels | None:
     "The labels of `values`, or None if one of them needs the general path. Plain tensors are added to `plain`."
     labels = NO_LABELS

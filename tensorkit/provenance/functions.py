@@ -6,57 +6,84 @@
 __all__ = ['Data', 'track_provenance', 'get_provenance', 'origin_of', 'detach_provenance', 'clear_provenance',
            'gather_provenance']
 
-# %% ../../nbs/provenance/functions.ipynb #87e73367
-import enum
-import numbers
-import os
+# %% ../../nbs/provenance/functions.ipynb #4d7cdfb0
+import warnings
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
+from ..base.frames import caller_line
 from ..base.nested import leaves, map_leaves
-from ..base.tensors import storage_of, tensors_in
+from ..base.tensors import inner_tensors, storage_of, tensors_in
 from ..base.torch_internals import overrides_off, version
-from .labels import NO_LABELS, as_labels, union
+from .batches import NOT_DATA, is_dataset, label_dataset, label_loader
+from .history import Route
+from .holders import WHOLE, holdings
+from .labels import as_labels
+from .ranks import is_distributed
 from .storage_labels import forget_writes, writes_to
 from .subclass import ProvenanceTensor
 from .tags import remove_tag, route_of, untracked_alias
+from .writes import write_labels
 
-# %% ../../nbs/provenance/functions.ipynb #a1fb9630
+# %% ../../nbs/provenance/functions.ipynb #0c000daf
 Data = TypeVar("Data")
-_NOT_DATA = (numbers.Number, np.bool_, str, bytes, type(None), enum.Enum, os.PathLike, torch.dtype, torch.device)
+
+
+def _state_of(module: nn.Module) -> list[Tensor]:
+    tensors = list(tensors_in(module))
+    if not tensors:
+        raise ValueError(f"this {type(module).__name__} has no parameter or buffer that could carry a label")
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("the module has lazy parameters; run it once, so that they have values to label")
+    return tensors
 
 
 def track_provenance(
-    x: Data,  # A tensor, or lists, tuples, sets, mappings and dataclasses of them
+    x: Data,  # A tensor, a module, a dataset or a DataLoader; or lists, tuples, sets, mappings and dataclasses of them
     labels: object,  # A set or frozenset is several labels; anything else, a string too, is one
 ) -> Data:
-    "`x` with every tensor in it labelled. The new tensors share memory and graph with the old, which stay unlabelled."
-    as_labels(labels)  # a bad label is an error even where there is no tensor
+    """`x` with labels. A module is labelled in place. Anything else stays as it was, and a labelled twin comes back.
+
+    Raises `TypeError` for data that cannot carry labels, such as an array.
+    """
+    wanted, in_place = as_labels(labels), []
 
     def track(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return ProvenanceTensor(leaf, labels)
-        if isinstance(leaf, _NOT_DATA):
-            return leaf
-        raise TypeError(f"only tensors can carry labels, not {type(leaf).__name__}; convert it to a tensor first")
+            return ProvenanceTensor(leaf, wanted)
+        if isinstance(leaf, nn.Module):
+            in_place.extend(_state_of(leaf))
+        elif isinstance(leaf, DataLoader):
+            return label_loader(leaf, wanted)
+        elif is_dataset(leaf):
+            return label_dataset(leaf, wanted)
+        elif not isinstance(leaf, NOT_DATA):
+            raise TypeError(f"only tensors can carry labels, not {type(leaf).__name__}; convert it to a tensor first")
+        return leaf
 
-    tracked: Data = map_leaves(track, x)
+    tracked: Data = map_leaves(track, x, stop=WHOLE)
+    for tensor in in_place:  # last, so that an error changes nothing
+        write_labels(tensor, Route(wanted))
     return tracked
 
-# %% ../../nbs/provenance/functions.ipynb #51ea764d
+# %% ../../nbs/provenance/functions.ipynb #da4eb10a
 def get_provenance(
-    x: object,  # A tensor, a module (its parameters and buffers), or a container of them
+    x: object,  # A tensor, a module, an optimiser, a dataset or a DataLoader, or a container of them
 ) -> frozenset[Any]:
-    "The labels of everything in `x`."
-    labels = NO_LABELS
-    for tensor in tensors_in(x):
-        labels = union(labels, route_of(tensor).labels)
-    return frozenset(labels)
+    """The labels of everything in `x`. It warns if `x` holds something that it cannot look into, such as an array.
 
-# %% ../../nbs/provenance/functions.ipynb #acd1f194
+    A missing label proves nothing by itself; for that, see `tracking.check`.
+    """
+    found = holdings(x)
+    if found.unseen:
+        message = f"get_provenance cannot see into {', '.join(sorted(found.unseen))}, so labels may be missing"
+        warnings.warn_explicit(message, UserWarning, *caller_line())
+    return frozenset(found.labels)
+
+# %% ../../nbs/provenance/functions.ipynb #479ba577
 def _same_view(tensor: Tensor, origin: Tensor) -> bool:
     "Whether no in-place op has made `tensor` differ from the tensor that it was tracked from."
     if (tensor.dtype, tensor.requires_grad) != (origin.dtype, origin.requires_grad):
@@ -80,7 +107,11 @@ def origin_of(tensor: Tensor) -> Tensor | None:
 def _detach(leaf: Any) -> Any:
     if isinstance(leaf, nn.Module):
         raise TypeError("a module cannot be detached; detach its state_dict(), or use clear_provenance")
-    if not isinstance(leaf, Tensor) or not route_of(leaf).labels:
+    if not isinstance(leaf, Tensor):
+        if holdings(leaf).labels:
+            raise TypeError(f"a {type(leaf).__name__} cannot be detached; detach the tensors that it gives")
+        return leaf
+    if not (route_of(leaf).labels or isinstance(leaf, ProvenanceTensor)):
         return leaf
     origin = origin_of(leaf)
     if origin is not None and not route_of(origin).labels:
@@ -92,7 +123,8 @@ def _detach(leaf: Any) -> Any:
             return alias
         with torch.enable_grad():
             duplicate = alias.clone()  # the labels are on the memory itself
-    duplicate.__class__, duplicate.__dict__ = type(alias), vars(alias)
+    if not inner_tensors(alias):
+        duplicate.__class__, duplicate.__dict__ = type(alias), vars(alias)
     return duplicate
 
 
@@ -100,33 +132,34 @@ def detach_provenance(
     x: Data,  # A tensor or a container of them
 ) -> Data:
     "`x` without labels. The graph is kept, and memory is shared unless labelled values were written to it."
-    detached: Data = map_leaves(_detach, x)
+    detached: Data = map_leaves(_detach, x, stop=WHOLE)
     return detached
 
-# %% ../../nbs/provenance/functions.ipynb #028ca2e2
+# %% ../../nbs/provenance/functions.ipynb #9fb599eb
 def clear_provenance(
     module_or_tensor: Data,  # Also a container of them, such as an optimiser's `state`
 ) -> Data:
     "Remove the labels in place, from gradients too, and give back the plain classes. Returns its argument."
     for _, leaf in leaves(module_or_tensor):
-        if not isinstance(leaf, (Tensor, nn.Module, *_NOT_DATA)):
+        if not isinstance(leaf, (Tensor, nn.Module, *NOT_DATA)):
             raise TypeError(f"clear_provenance needs a module or a tensor, not {type(leaf).__name__}")
     tensors = list(tensors_in(module_or_tensor))
     with overrides_off():
         gradients = [tensor.grad for tensor in tensors if tensor.is_leaf or tensor.retains_grad]
     for tensor in (*tensors, *tensors_in(gradients)):
-        forget_writes(tensor)
-        remove_tag(tensor)
+        for part in (tensor, *inner_tensors(tensor)):
+            forget_writes(part)
+            remove_tag(part)
     return module_or_tensor
 
-# %% ../../nbs/provenance/functions.ipynb #cfca0ae8
+# %% ../../nbs/provenance/functions.ipynb #b418817a
 def gather_provenance(
     x: object,  # As for `get_provenance`
     group: Any = None,  # A process group; the default one if None
 ) -> frozenset[Any]:
     "The union of the labels of `x` over all `torch.distributed` ranks. Every rank must call it."
     labels = get_provenance(x)
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not is_distributed():
         return labels
     if torch.distributed.get_rank(group) < 0:
         raise ValueError("this rank is not a member of the group")

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['NO_ROUTE', 'Route', 'Step', 'make_step', 'join', 'trail']
 
-# %% ../../nbs/provenance/history.ipynb #c71b36be
+# %% ../../nbs/provenance/history.ipynb #4144a9a5
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..base.frames import show_line
 from .labels import NO_LABELS, Labels, covers, union
 
-# %% ../../nbs/provenance/history.ipynb #394e990f
+# %% ../../nbs/provenance/history.ipynb #3e84fe09
 class Route(NamedTuple):
     "Labels, and the step that brought them."
 
@@ -34,11 +34,15 @@ class Step:
     routes: tuple[Route, ...] = field(repr=False)
     depth: int = field(repr=False)
 
+    def alone(self) -> "Step":
+        "This step without those behind it, as a report keeps it."
+        return replace(self, routes=())
+
     def __str__(self) -> str:
         op = self.op.strip("_") if self.op.startswith("__") else self.op
         return f"{op} at {show_line(self.filename, self.lineno)}"
 
-# %% ../../nbs/provenance/history.ipynb #87bffd85
+# %% ../../nbs/provenance/history.ipynb #a99c01ae
 def _depth(route: Route) -> int:
     return route.step.depth if route.step else 0
 
@@ -53,7 +57,7 @@ def make_step(routes: Iterable[Route], op: str = "", filename: str = "", lineno:
             kept.append(route)
     return Step(op, filename, lineno, tuple(kept), max(map(_depth, kept), default=0) + 1)
 
-
+# %% ../../nbs/provenance/history.ipynb #087eb368
 def join(first: Route, second: Route) -> Route:
     "The labels of both. Those that `first` has already keep their route."
     if covers(first.labels, second.labels):
@@ -63,7 +67,7 @@ def join(first: Route, second: Route) -> Route:
     step = make_step([first, second]) if first.step or second.step else None
     return Route(union(first.labels, second.labels), step)
 
-
+# %% ../../nbs/provenance/history.ipynb #42045986
 def trail(step: Step | None, label: Hashable) -> list[Step]:
     "The steps by which `label` reached `step`, oldest first."
     steps = []

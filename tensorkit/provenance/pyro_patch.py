@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['patch_pyro']
 
-# %% ../../nbs/provenance/pyro_patch.ipynb #3ff1c7e1
+# %% ../../nbs/provenance/pyro_patch.ipynb #2f2db35c
 import importlib
 from collections.abc import Hashable
 from typing import Any
@@ -13,10 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from ..base.nested import map_leaves
-from .functions import detach_provenance, get_provenance, origin_of
+from .functions import detach_provenance, origin_of
+from .holders import holdings
 from .subclass import ProvenanceTensor
 
-# %% ../../nbs/provenance/pyro_patch.ipynb #808ad0fe
+# %% ../../nbs/provenance/pyro_patch.ipynb #66c97f73
 def _track(x: Any, provenance: object) -> Any:
     return map_leaves(lambda leaf: ProvenanceTensor(leaf, provenance) if isinstance(leaf, Tensor) else leaf, x)
 
@@ -25,6 +26,10 @@ def _detach(x: Any) -> Any:
     return map_leaves(lambda leaf: detach_provenance(leaf) if isinstance(leaf, Tensor) else leaf, x)
 
 
+def _get(x: Any) -> frozenset[Hashable]:
+    return frozenset(holdings(x).labels)
+
+# %% ../../nbs/provenance/pyro_patch.ipynb #04fbc285
 class _Sites:
     "Provenance functions that handle only the site names which one of Pyro's algorithms has used."
 
@@ -38,22 +43,22 @@ class _Sites:
         return _track(x, provenance)
 
     def get(self, x: Any) -> frozenset[Hashable]:
-        return get_provenance(x) & self.own
+        return _get(x) & self.own
 
     def detach(self, x: Any) -> Any:
         return map_leaves(self._detach_leaf, x)
 
     def _detach_leaf(self, leaf: Any) -> Any:
-        labels = get_provenance(leaf) if isinstance(leaf, Tensor) else frozenset()
+        labels = _get(leaf) if isinstance(leaf, Tensor) else frozenset()
         kept = labels - self.everyones
         if kept == labels:
             return leaf
         origin = origin_of(leaf)  # Pyro finds a parameter in its store by identity
-        if origin is not None and get_provenance(origin) == kept:
+        if origin is not None and _get(origin) == kept:
             return origin
         return ProvenanceTensor(detach_provenance(leaf), kept)
 
-
+# %% ../../nbs/provenance/pyro_patch.ipynb #a08df8fd
 def _replacements() -> dict[str, dict[str, Any]]:
     "The names that Pyro binds, by module."
     names: set[Hashable] = set()
@@ -62,9 +67,9 @@ def _replacements() -> dict[str, dict[str, Any]]:
         "pyro.ops.provenance": {
             "ProvenanceTensor": ProvenanceTensor,
             "track_provenance": _track,
-            "get_provenance": get_provenance,
+            "get_provenance": _get,
             "detach_provenance": _detach,
-            "extract_provenance": lambda x: (_detach(x), get_provenance(x)),
+            "extract_provenance": lambda x: (_detach(x), _get(x)),
         },
         "pyro.infer.inspect": {
             "ProvenanceTensor": graph.track,

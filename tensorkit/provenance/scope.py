@@ -5,51 +5,90 @@
 # %% auto #0
 __all__ = ['tracking']
 
-# %% ../../nbs/provenance/scope.ipynb #4c4a5a01
+# %% ../../nbs/provenance/scope.ipynb #5485d4c4
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
-from ..base.scopes import Scope
-from ..base.tensors import tensors_in
+from .context import Place
 from .escapes import Escape, EscapeError
 from .history import Step, trail
-from .mode import TrackingMode
-from .tags import route_of
+from .holders import Holdings, holdings
+from .labels import Labels, as_labels
+from .mode import Recording
+from .ranks import PATIENCE, ask_ranks
+from .verdict import Check, Facts, judge
+from .workers import workers_heard
 
-# %% ../../nbs/provenance/scope.ipynb #d2ddc0b5
-class tracking(Scope):
+# %% ../../nbs/provenance/scope.ipynb #04c9ad82
+_MOST_WARNINGS = 10  # for one line, which may see a new label at every step
+
+
+def _shortest_trail(found: Holdings, labels: Iterable[Hashable]) -> list[Step]:
+    trails = (trail(route.step, label) for label in labels for route in found.routes if label in route.labels)
+    return min(filter(None, trails), key=len, default=[])
+
+
+def _checkable(x: object) -> Holdings:
+    found = holdings(x)
+    if found.unseen or not found.routes:
+        what = ", ".join(sorted(found.unseen)) or f"a {type(x).__name__} with no tensor"
+        raise TypeError(f"check cannot see into {what}; pass tensors, a module or an optimiser")
+    return found
+
+# %% ../../nbs/provenance/scope.ipynb #c5751759
+class tracking(Recording):
     "A scope in which every torch call is followed. Scopes are per thread, and nest."
 
-    mode_class = TrackingMode
+    switches = (*Recording.switches, workers_heard)
 
     def __init__(
         self,
-        on_escape: Literal["record", "warn", "raise"] = "record",  # The last two record it as well
-        history: bool = False,  # Keep what `why` needs
+        on_escape: Literal[
+            "record", "warn", "raise"
+        ] = "record",  # Every escape is recorded; it may also warn, or raise `EscapeError`
+        history: bool = False,  # Keep the steps that `check` and `why` show
         *,
         allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
     ) -> None:
         super().__init__(allow)
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
-        self.on_escape = on_escape
-        self.history = history
-        self._escapes: dict[Escape, Escape] = {}
+        self.on_escape, self.history = on_escape, history
+        self._warnings: Counter[Place] = Counter()
 
-    def report(self, new: Escape) -> None:
-        "Record an escape that is about to happen."
-        escape = self._escapes.setdefault(new, new)
-        escape.count += escape is not new
+    def report(self, place: Place, labels: Labels, count: int) -> None:
+        is_news = self.log.add(place, labels, count)
         if self.on_escape == "raise":
-            raise EscapeError(f"{escape}; use detach_provenance there if that is meant")
-        if self.on_escape == "warn" and escape.count == 1:
-            warnings.warn_explicit(str(escape), UserWarning, escape.filename, escape.lineno)
+            escape = Escape(place.op, frozenset(labels), place.filename, place.lineno)
+            raise EscapeError(f"{escape}; if that is meant, use detach_provenance there, or allow=[{place.function!r}]")
+        if self.on_escape == "warn" and is_news and self._warnings[place] < _MOST_WARNINGS:
+            self._warnings[place] += 1
+            escape = Escape(place.op, frozenset(labels), place.filename, place.lineno)
+            warnings.warn_explicit(str(escape), UserWarning, place.filename, place.lineno)
 
     @property
     def escapes(self) -> list[Escape]:
-        "The escapes so far, each with `op`, `labels`, `filename`, `lineno` and `count`."
-        return list(self._escapes)
+        "One escape for each place so far, with `op`, `labels`, `filename`, `lineno` and `count`."
+        return self.log.escapes()
+
+    def check(
+        self,
+        x: object,  # A tensor, a module, an optimiser or a container of them
+        label: object,  # The label that must not have reached it, or a set of them
+        *,
+        timeout: float = PATIENCE,  # In a distributed job, the seconds to wait for the other ranks to call it too
+    ) -> Check:
+        "Did `label` reach `x`? The result has a `verdict`, and the `steps` and `escapes` of that label."
+        asked, found = frozenset(as_labels(label)), _checkable(x)
+        if not asked:
+            raise ValueError("check needs a label to look for, not an empty set")
+        held = frozenset(found.labels)
+        steps = [step.alone() for step in _shortest_trail(found, asked & held)]
+        facts = Facts(held, frozenset(self.read), self.log.entries(), steps)
+        others, missing = ask_ranks("check", facts, timeout)
+        return judge(asked, [facts, *others.values()], missing)
 
     def why(
         self,
@@ -59,5 +98,4 @@ class tracking(Scope):
         "The shortest chain of steps that brought `label` to `x`, oldest first, with `op`, `filename` and `lineno`."
         if not self.history:
             raise RuntimeError("why needs a scope opened with tracking(history=True)")
-        trails = [trail(step, label) for labels, step in map(route_of, tensors_in(x)) if label in labels]
-        return min(filter(None, trails), key=len, default=[])
+        return _shortest_trail(holdings(x), [label])

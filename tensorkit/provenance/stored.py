@@ -18,7 +18,7 @@ from .history import Route
 from .labels import as_labels
 from .tags import add_labels, plain_class, route_of, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/stored.ipynb #552d28b6
+# %% ../../nbs/provenance/stored.ipynb #6bf066bf
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
     "Turn a stored tensor and its labels back into a tracked tensor."
     add_labels(plain, Route(as_labels(set(labels))))
@@ -28,7 +28,7 @@ def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
 # This is what lets `torch.load(weights_only=True)` call it.
 torch.serialization.add_safe_globals([rebuild_v1])
 
-
+# %% ../../nbs/provenance/stored.ipynb #538f2bc1
 def _plain_twin(tensor: Tensor) -> Tensor:
     "A leaf with the memory, the attributes and the untracked class of `tensor`."
     twin = untracked_alias(tensor, keep_graph=False)
@@ -38,9 +38,10 @@ def _plain_twin(tensor: Tensor) -> Tensor:
         return twin.requires_grad_(tensor.requires_grad)
 
 
-def reduce_tracked(tensor: Tensor) -> tuple[Any, ...]:
-    "What pickle stores for `tensor`."
-    return rebuild_v1, (_plain_twin(tensor), tuple(sorted(route_of(tensor).labels, key=repr)))
+def reduce_tracked(tensor: Tensor, protocol: int = 2) -> Any:
+    "What pickle stores for `tensor`. One whose labels have been overwritten is stored as a plain tensor."
+    twin, labels = _plain_twin(tensor), tuple(sorted(route_of(tensor).labels, key=repr))
+    return (rebuild_v1, (twin, labels)) if labels else twin.__reduce_ex__(protocol)
 
 # %% ../../nbs/provenance/stored.ipynb #819dee4b
 def deepcopy_tracked(tensor: Tensor, memo: dict[int, Any]) -> Tensor:

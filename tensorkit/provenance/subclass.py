@@ -18,7 +18,7 @@ from .labels import as_labels, show_labels
 from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, add_labels, route_of, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/subclass.ipynb #43c0a0f7
+# %% ../../nbs/provenance/subclass.ipynb #5e91f444
 class ProvenanceTensor(Tracked):
     "A tensor that shares the memory and the graph of `data`, and passes labels to all that is computed from it."
 
@@ -50,8 +50,8 @@ class ProvenanceTensor(Tracked):
         add_labels(alias, route_of(self))
         return alias
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return reduce_tracked(self)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return reduce_tracked(self, protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return deepcopy_tracked(self, memo)

@@ -55,11 +55,10 @@ _GET_DEVICE = Tensor.device.__get__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _function_rules = cache(rules_for)
 
-# %% ../../nbs/syncs/modes.ipynb #42bc8fe3
+# %% ../../nbs/syncs/modes.ipynb #041e1741
 class SyncMode(ScopeMode):
     "Holds each torch function against the rules, for every open scope of a thread."
 
-    switches = (eager, backward_heard)
     scopes: list["SyncScope"]
 
     def __init__(self) -> None:
@@ -176,7 +175,7 @@ class SyncMode(ScopeMode):
             visit.error = error
             raise
 
-# %% ../../nbs/syncs/modes.ipynb #4cb774a0
+# %% ../../nbs/syncs/modes.ipynb #b48b1165
 @cache
 def _operator_facts(operator: Any) -> tuple[str, list[Rule], bool]:
     "An operator's short name, its rules, and whether it returns views."
@@ -185,9 +184,9 @@ def _operator_facts(operator: Any) -> tuple[str, list[Rule], bool]:
 
 
 class _Operators(OperatorMode):
-    def __init__(self, calls: SyncMode) -> None:
+    def __init__(self, owner: SyncMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls = calls
+        self.owner = owner
 
     @never_compile
     def __torch_dispatch__(
@@ -200,23 +199,24 @@ class _Operators(OperatorMode):
             with self, torch_internals.subclasses_off():
                 return torch_internals.with_lazy_bits(whole, args, kwargs)
         name, rules, is_view = _operator_facts(func)
-        visit = self.calls.visit or _Visit("")
+        visit = self.owner.visit or _Visit("")
         visit.was_spectral |= name in SPECTRAL_OPERATORS
         with torch_internals.overrides_off():
             if rules and not hidden and visit.name not in CHECKED_ONLY_ON_CPU:
-                self.calls.check(rules, name, args, kwargs)
+                self.owner.check(rules, name, args, kwargs)
             result = torch_internals.with_lazy_bits(func, args, kwargs)
-            self.calls.follow((*args, *kwargs.values()), result, is_view)
+            self.owner.follow((*args, *kwargs.values()), result, is_view)
             if name == "lift_fresh" and visit.name in ("__getitem__", "__setitem__"):
-                for scope in self.calls.scopes:
+                for scope in self.owner.scopes:
                     scope.residency.put(result, Side.HOST)  # a list or a number in an indexing expression
         return result
 
-# %% ../../nbs/syncs/modes.ipynb #eb753d4c
+# %% ../../nbs/syncs/modes.ipynb #bbb220c6
 class SyncScope(Scope):
     "An open scope. `report` takes the op, the file, the line and the remedy, and may raise."
 
     mode_class = SyncMode
+    switches = (eager, backward_heard)
 
     def __init__(
         self, on_gpu: Sequence[object], report: Callable[[str, str, int, str], None], allow: Iterable[str] | str

@@ -63,7 +63,7 @@ def test_containers_keep_their_type(wrap):
     ("call", "error", "message"),
     [
         (lambda: track_provenance({"x": np.ones(2)}, "a"), TypeError, "not ndarray"),
-        (lambda: track_provenance(nn.Linear(1, 1), "a"), TypeError, "not Linear"),
+        (lambda: track_provenance(nn.ReLU(), "a"), ValueError, "no parameter or buffer"),
         (lambda: track_provenance([], ["a"]), TypeError, "hashable"),
         (lambda: detach_provenance(nn.Linear(1, 1)), TypeError, "clear_provenance"),
         (lambda: clear_provenance(np.ones(2)), TypeError, "not ndarray"),

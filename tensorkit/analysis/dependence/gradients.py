@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['receivers', 'Cut', 'CutFinder']
 
-# %% ../../../nbs/analysis/dependence/gradients.ipynb #1dd71cfb
+# %% ../../../nbs/analysis/dependence/gradients.ipynb #36d70e01
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +23,8 @@ from ...provenance.flow import Flow
 from ...provenance.history import Route
 from ...provenance.labels import NO_LABELS, union
 from ...provenance.ops import Kind, describe
-from ...provenance.tags import add_labels, write_labels
+from ...provenance.tags import add_labels
+from ...provenance.writes import write_labels
 
 # %% ../../../nbs/analysis/dependence/gradients.ipynb #593409b4
 def _is_custom(node: Any) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trace']
 
-# %% ../../../nbs/analysis/dependence/trace.ipynb #c39f0bf6
+# %% ../../../nbs/analysis/dependence/trace.ipynb #fa3cfef7
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -22,9 +22,10 @@ from ...base.tensors import graph_leaves, held_tensors, tensors_in
 from ...provenance.escapes import Escape
 from ...provenance.functions import detach_provenance, get_provenance, track_provenance
 from ...provenance.history import Route
+from ...provenance.holders import holdings
 from ...provenance.tags import add_labels
 
-# %% ../../../nbs/analysis/dependence/trace.ipynb #ce0fef43
+# %% ../../../nbs/analysis/dependence/trace.ipynb #073363d5
 def _holds_data(value: Any) -> bool:
     "Whether `value` is an array, or an object with tensors inside."
     if hasattr(value, "__array__"):
@@ -78,7 +79,7 @@ class Trace:
             self.finder.add_original(original, get_provenance(duplicate))
 
     def _labels_of(self, value: Any) -> frozenset[Any]:
-        return get_provenance(value) | self.finder.labels_for_originals(tensors_in(value))
+        return frozenset(holdings(value).labels) | self.finder.labels_for_originals(tensors_in(value))
 
     def add_mark(self, text: str, value: Any) -> Any:
         name = self._claim(text, "mark", None)

@@ -31,6 +31,7 @@ website:
         contents:
           - provenance/functions.ipynb
           - provenance/scope.ipynb
+          - provenance/speed.ipynb
           - provenance/files.ipynb
           - provenance/subclass.ipynb
           - provenance/pyro_patch.ipynb
@@ -50,6 +51,10 @@ website:
               - provenance/stand_ins.ipynb
               - provenance/mode.ipynb
               - provenance/fast_path.ipynb
+              - provenance/optimisers.ipynb
+              - provenance/declared.ipynb
+              - provenance/journal.ipynb
+              - provenance/one_op.ipynb
               - provenance/stored.ipynb
               - provenance/batches.ipynb
               - provenance/holders.ipynb

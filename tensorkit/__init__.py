@@ -20,6 +20,7 @@ from .provenance.functions import (
 )
 from .provenance.pyro_patch import patch_pyro
 from .provenance.scope import tracking
+from .provenance.speed import opaque
 from .provenance.subclass import ProvenanceTensor
 from .syncs.scopes import SyncError, allow_syncs, find_syncs, forbid_syncs
 
@@ -45,6 +46,7 @@ __all__ = [
     "get_provenance",
     "load_provenance",
     "mark",
+    "opaque",
     "patch_pyro",
     "probe",
     "save_provenance",

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function_mode', 'function_modes', 'engine_backward',
-           'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'IS_PARAMETER', 'PRIVATE_GETTERS', 'in_transform',
-           'VMAP_EXIT', 'MAKE_ITERATOR', 'NEXT_BATCH', 'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'READ_STEP_COUNT',
-           'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes', 'beneath_other_modes',
-           'stays_lowest', 'never_compile', 'never_trace', 'graph_alias', 'view_base', 'version', 'sparse_values',
+           'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'active_compiler', 'COMPILED_NODE', 'IS_PARAMETER',
+           'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR', 'NEXT_BATCH',
+           'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE',
+           'operator_modes', 'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest',
+           'never_compile', 'skip_frame', 'never_trace', 'graph_alias', 'view_base', 'version', 'sparse_values',
            'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'uncompiled',
            'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
            'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
@@ -108,8 +109,22 @@ def never_compile(func: Function) -> Function:
     vars(func)["_torchdynamo_disable"] = True
     return func
 
-# %% ../../nbs/base/torch_internals.ipynb #65fa004c
-@cache
+# %% ../../nbs/base/torch_internals.ipynb #b5f7af3f
+active_compiler: Callable[[], Any] = _frames.get_eval_frame_callback
+COMPILED_NODE = "CompiledFunctionBackward"  # the backward pass of a whole compiled graph
+
+
+def skip_frame(func: Function, explanation: str) -> Function:
+    "Make `torch.compile` break its graph at `func` and run it eagerly, but stay on for what it calls."
+    if hasattr(_frames, "set_code_exec_strategy"):
+        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+        _frames.set_code_exec_strategy(func.__code__, strategy)
+    else:
+        _frames.skip_code(func.__code__)
+    vars(func).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=explanation)
+    return func
+
+# %% ../../nbs/base/torch_internals.ipynb #6c4fec46
 def never_trace(cls: type[Tensor]) -> None:
     "Keep tensors of `cls` out of compiled graphs. From torch 2.14, a traced `x[i] = y` tells no subclass."
     if torch.__version__ >= "2.14":
@@ -136,6 +151,12 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # an inference tensor keeps no count
         return 0
+
+# %% ../../nbs/base/torch_internals.ipynb #0f86eda3
+FOREACH_TYPES: list[list[type]] = [
+    importlib.import_module(name)._foreach_supported_types
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils")
+]
 
 # %% ../../nbs/base/torch_internals.ipynb #ca50c71f
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -272,9 +293,10 @@ def dataset_in_workers(iterator: Any) -> Any:
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
-# %% ../../nbs/base/torch_internals.ipynb #e110e1d5
+# %% ../../nbs/base/torch_internals.ipynb #4dbbab74
 PARSE_TO = "_parse_to"  # reads the arguments of `Module.to`
 FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._get_grad_fn_or_grad_acc")
+COPY_FOR_MASKING = "torch.masked.maskedtensor.core._preprocess_data"
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"
 

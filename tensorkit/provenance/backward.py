@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKWARD_PASSES', 'label_gradient']
 
-# %% ../../nbs/provenance/backward.ipynb #2d834e69
+# %% ../../nbs/provenance/backward.ipynb #1bd3d985
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,18 +23,20 @@ from .flow import label_result
 from .history import NO_ROUTE
 from .hooks import retained_by, watch_hooks
 from .storage_labels import clock
+from .tags import add_labels
 from .writes import write_labels
 
-# %% ../../nbs/provenance/backward.ipynb #302ecbd1
+# %% ../../nbs/provenance/backward.ipynb #b8ba8746
 def label_gradient(tensor: Tensor, context: Context) -> None:
     "Give the labels of the running pass to the gradient of `tensor`, if that is a receiver and has one."
     if id(tensor) in context.receivers and context.backward_route and context.backward_route.labels:
         with overrides_off():
             gradient = tensor.grad
         if gradient is not None:
-            write_labels(gradient, context.backward_route)
+            (add_labels if id(tensor) in context.had_no_gradient else write_labels)(gradient, context.backward_route)
+            context.note_write(gradient)
 
-# %% ../../nbs/provenance/backward.ipynb #07771254
+# %% ../../nbs/provenance/backward.ipynb #37806555
 def _graph_behind(outputs: Any) -> tuple[list[Any], list[Tensor]]:
     roots = [getattr(root, "node", root) for _, root in leaves(outputs, stop=GradientEdge)]
     nodes = list(graph_nodes(root for root in roots if isinstance(root, (Tensor, torch.autograd.graph.Node))))
@@ -52,9 +54,9 @@ def _watching(context: Context, outputs: Any, gradients: Any, receivers: list[Te
         with overrides_off():
             nodes, ends = _graph_behind(outputs)
             watch_hooks(stack, context, nodes, ends, given)
-        context.receivers = {
-            id(tensor): tensor for tensor in (ends if receivers is None else receivers) + retained_by(nodes)
-        }
+            receivers = (ends if receivers is None else receivers) + retained_by(nodes)
+            context.receivers = {id(tensor): tensor for tensor in receivers}
+            context.had_no_gradient = {id(leaf) for leaf in ends if leaf.grad is None}
         try:
             with backward_heard, context:
                 yield

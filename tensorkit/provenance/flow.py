@@ -64,7 +64,7 @@ def label_result(result: Any, route: Route, operands: list[Tensor], now: int) ->
             return with_items(result, items)
     return result
 
-# %% ../../nbs/provenance/flow.ipynb #fdf1927d
+# %% ../../nbs/provenance/flow.ipynb #eec1e7db
 class Flow:
     "Where the labels of one call come from and go to."
 
@@ -91,6 +91,9 @@ class Flow:
 
     def finish(self, result: Any) -> Any:
         "Label what the op wrote and returned."
+        for scope in self.context.scopes if self.context is not None else ():
+            if scope.journal is not None:
+                scope.journal.note_op(self.read, self.targets if self.route.labels else [], result)
         if not self.route.labels:
             return result
         if self.context is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HOOK_SETTERS', 'retained_by', 'watch_hooks']
 
-# %% ../../nbs/provenance/hooks.ipynb #adb342fd
+# %% ../../nbs/provenance/hooks.ipynb #12ea5fc4
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ..base.tensors import find_tensors
-from ..base.torch_internals import hooks_of, overrides_off
+from ..base.torch_internals import COMPILED_NODE, hooks_of, overrides_off
 from .context import Context
 from .history import NO_ROUTE, join
 from .tags import add_labels, route_of
@@ -82,7 +82,13 @@ class _Border:
         self.context.in_hooks.discard(threading.get_ident())
         self.exchange(*gradients)
 
-# %% ../../nbs/provenance/hooks.ipynb #e63464f2
+# %% ../../nbs/provenance/hooks.ipynb #81faaab8
+def _run_unseen(stack: ExitStack, node: Any) -> None:
+    off = overrides_off()
+    stack.enter_context(node.register_prehook(lambda _: off.__enter__()))
+    stack.enter_context(node.register_hook(lambda *_: off.__exit__(None, None, None)))
+
+# %% ../../nbs/provenance/hooks.ipynb #51ba9046
 def watch_hooks(
     stack: ExitStack, context: Context, nodes: list[Any], leaves: list[Tensor], given: list[Tensor]
 ) -> None:
@@ -98,6 +104,8 @@ def watch_hooks(
         for hooks in node.metadata.get("tensorkit_hooks", ()):
             stack.enter_context(_around(hooks, border.enter, border.leave))
         is_custom = isinstance(node, BackwardCFunction)
-        if is_custom or context.graph_is_exposed:
+        if is_custom and type(node).__name__ == COMPILED_NODE:
+            _run_unseen(stack, node)
+        elif is_custom or context.graph_is_exposed:
             stack.enter_context(node.register_prehook(border.enter if is_custom else border.exchange))
             stack.enter_context(node.register_hook(border.leave if is_custom else border.exchange))

@@ -73,7 +73,7 @@ class _Index:
 
 _index = _Index()
 
-# %% ../../nbs/provenance/labels.ipynb #ffdfa671
+# %% ../../nbs/provenance/labels.ipynb #dfaf7a90
 class LabelMask:
     "A large immutable set of labels."
 
@@ -92,6 +92,9 @@ class LabelMask:
         return other if isinstance(other, LabelMask) and merged == theirs else LabelMask(merged)
 
     __ror__ = __or__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return frozenset, (list(self),)
 
     def __contains__(self, label: Any) -> bool:
         pages = ((reference(), bit) for reference, bit in _index.places.get(label, ()))

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['ProvenanceTensor']
 
-# %% ../../nbs/provenance/subclass.ipynb #8c909374
+# %% ../../nbs/provenance/subclass.ipynb #ca01ddf3
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.torch_internals import any_function_mode, graph_alias, overrides_off
-from .fast_path import torch_function
-from .history import Route
+from .history import Route, join
 from .labels import as_labels, show_labels
+from .mode import torch_function
+from .optimisers import follow_optimisers
 from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, add_labels, route_of, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/subclass.ipynb #5e91f444
+# %% ../../nbs/provenance/subclass.ipynb #8a490778
 class ProvenanceTensor(Tracked):
     "A tensor that shares the memory and the graph of `data`, and passes labels to all that is computed from it."
 
@@ -33,13 +34,21 @@ class ProvenanceTensor(Tracked):
         if not labels:
             return data
         tracked = untracked_alias(data)
-        add_labels(tracked, route_of(data))
-        add_labels(tracked, Route(labels))
+        add_labels(tracked, join(route_of(data), Route(labels)))
         earlier = getattr(data, "_origin", None)  # one link, so that tracking in a loop builds no chain
         vars(tracked)["_origin"] = data if earlier is None else earlier
         return tracked
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        "`__new__` has done it all. Without this, the `__init__` of the class of `data` would run."
+
     __torch_function__: Any = classmethod(torch_function)
+
+    @classmethod
+    def on_first_use(cls) -> None:
+        super().on_first_use()
+        if cls.plain_class is Tensor:
+            follow_optimisers(cls)
 
     def as_subclass(self, cls: Any) -> Any:
         "The tracked form of `cls`. torch's own method would drop the labels."

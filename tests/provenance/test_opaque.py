@@ -1,0 +1,305 @@
+"""`opaque` and the optimisers' one op, with full tracking as the oracle."""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+from tensorkit import find_syncs, opaque, tracking
+from tensorkit import get_provenance as labels
+from tensorkit import track_provenance as track
+
+scopes = pytest.mark.parametrize("scope", [contextlib.nullcontext, tracking], ids=["always-on", "scope"])
+ELEMENT_WISE = ["SGD", "Adam", "AdamW", "Adamax", "Adadelta", "Adagrad", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+
+
+def ones(label):
+    return track(torch.ones(2), label)
+
+
+class Mixing(torch.optim.AdamW):
+    """Pulls every parameter towards the mean of all, after torch's own step."""
+
+    def step(self, closure=None):
+        loss, parameters = super().step(closure), self.param_groups[0]["params"]
+        with torch.no_grad():
+            mean = torch.cat([p.flatten() for p in parameters]).mean()
+            for parameter in parameters:
+                parameter.lerp_(mean, 0.01)
+        return loss
+
+
+def some_optimiser(choose, parameters):
+    name = choose([*ELEMENT_WISE, "LBFGS", "LBFGS", "Mixing", "Mixing"])
+    if name in ("LBFGS", "Mixing"):
+        return torch.optim.LBFGS(parameters, lr=0.01, max_iter=2) if name == "LBFGS" else Mixing(parameters)
+    options = choose([{}, {"foreach": True}, {"fused": True} if name in ELEMENT_WISE[:3] else {"maximize": True}])
+    options |= {"SGD": {"momentum": 0.5, "nesterov": True}, "Adam": {"amsgrad": True}}.get(name, {})
+    return getattr(torch.optim, name)(parameters, lr=0.01, **options)
+
+
+def run_program(seed, wrapped="nothing"):
+    """Train two heads on labelled batches, in a random order of actions. Return every tensor that lasts."""
+    choose = random.Random(seed).choice
+    torch.manual_seed(seed)
+    heads = nn.ModuleList(nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)) for _ in range(2))
+    for head in heads:  # L-BFGS and fused SGD cannot start without gradients
+        head(torch.randn(4, 2)).sum().backward()
+    track(heads[0][0], "base")
+    average, optimiser = copy.deepcopy(heads), some_optimiser(choose, heads.parameters())
+    models = [opaque(head) if wrapped == "models" else head for head in heads]
+
+    def accumulate(x, head):
+        loss = models[head](x).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    def step(x, head):
+        loss = optimiser.step(lambda: accumulate(x, head))
+        optimiser.zero_grad(set_to_none=False)
+        return loss
+
+    def update_average(x, head):
+        with torch.no_grad():
+            torch._foreach_lerp_(list(average.parameters()), list(heads.parameters()), 0.1)
+        return x.mul_(average[head][2].bias.detach())
+
+    def evaluate(x, head):
+        heads.eval()
+        result = models[head](x).detach()
+        heads.train()
+        return result
+
+    actions = [accumulate, step, step, update_average, evaluate]
+    if wrapped == "functions":
+        writes = [heads, [heads, optimiser], [heads, optimiser], average, ()]
+        actions = [opaque(action, reads=heads, writes=each) for action, each in zip(actions, writes, strict=True)]
+    batches = [track(torch.randn(4, 2), number) for number in range(10)]
+    results = [choose(actions)(x, choose([0, 1])) for x in batches]
+    state = [value for p in heads.parameters() for value in optimiser.state[p].values() if torch.is_tensor(value)]
+    gradients = [p.grad for p in heads.parameters()]
+    return [*results, *batches, *heads.state_dict().values(), *average.parameters(), *gradients], state
+
+
+@contextlib.contextmanager
+def op_by_op():
+    """Full tracking: a scope, with torch's own optimiser functions back in place."""
+    with tracking(), pytest.MonkeyPatch.context() as patch:
+        for name in map(str.lower, ELEMENT_WISE):
+            module = importlib.import_module(f"torch.optim.{name}")
+            stand_in = getattr(module, name)
+            assert hasattr(stand_in, "tensorkit_class")
+            patch.setattr(module, name, stand_in.__wrapped__)
+        yield
+
+
+@scopes
+@pytest.mark.parametrize("wrapped", ["nothing", "models", "functions"])
+def test_random_programs_lose_no_label(wrapped, scope):
+    for seed in range(40):
+        with op_by_op():
+            expected, expected_state = run_program(seed)
+        with scope():
+            tensors, state = run_program(seed, wrapped)
+        assert_close(tensors + state, expected + expected_state, rtol=0, atol=0, equal_nan=True)
+        pairs = [
+            *zip(tensors, expected, strict=True),
+            *(p for p in zip(state, expected_state, strict=True) if p[0].dim()),
+        ]
+        assert [number for number, (got, wanted) in enumerate(pairs) if not labels(wanted) <= labels(got)] == [], seed
+
+
+@pytest.mark.parametrize("name", ELEMENT_WISE)
+def test_a_step_is_one_op_with_a_labelled_rate_and_a_scheduler(name):
+    model = nn.Linear(2, 1)
+    optimiser = getattr(torch.optim, name)(model.parameters(), lr=track(torch.tensor(0.1), "tuned"))
+    torch.optim.lr_scheduler.StepLR(optimiser, 1)
+    with tracking(history=True) as t:
+        model(ones("train")).backward()
+        optimiser.step()
+    assert labels(model.bias) == {"train", "tuned"} and labels(model.bias.grad) == {"train"}
+    assert [step.op for step in t.why(model.bias, "train")][:2] == ["linear", "backward"]
+    assert len(t.why(model.bias, "train")) == 3
+
+
+def test_labelled_parameters_keep_the_foreach_default(monkeypatch):
+    module = importlib.import_module("torch.optim.optimizer")
+    monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    model = track(nn.Linear(2, 1), "base")
+    model(torch.ones(2)).backward()
+    with torch.profiler.profile() as profile:
+        torch.optim.AdamW(model.parameters()).step()
+    assert "aten::_foreach_addcdiv_" in {event.name for event in profile.events()}
+
+
+def test_other_scopes_still_hear_inside():
+    fast = opaque(lambda x: x * x.sum().item())
+    with tracking("raise"), find_syncs() as found:
+        fast(ones("a")), fast(ones("a"))
+    assert [(sync.op, sync.count) for sync in found] == [("item", 2)]
+
+
+@scopes
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_twelve_labels_give_one_graph(backend, scope):
+    torch.compiler.reset()
+    graphs, model = [], nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    fast, optimiser = (
+        opaque(torch.compile(model, backend=counting, fullgraph=True)),
+        torch.optim.AdamW(model.parameters()),
+    )
+    with scope(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*opaque")
+        for label in range(12):
+            optimiser.zero_grad()
+            fast(track(torch.randn(4, 2), label)).square().mean().backward()
+            optimiser.step()
+    assert len(graphs) == 1 and [labels(tensor) for tensor in model.state_dict().values()] == [set(range(12))] * 9
+
+
+def test_an_opaque_model_inside_an_opaque_step():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    inner, optimiser = opaque(model), torch.optim.SGD(model.parameters())
+
+    def step(x):
+        inner(x).sum().backward()
+        optimiser.step()
+
+    fast = opaque(step, writes=[model, optimiser])
+    for label in range(3):
+        fast(track(torch.randn(4, 2), label))
+    assert labels(model[0].weight) == labels(model[0].running_mean) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("how", ["input", "weights", "scope"])
+def test_compiling_without_opaque_warns_once(how):
+    torch.compiler.reset()
+    for _ in range(2):  # the second model meets code that the compiler has given up on
+        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+        compiled = torch.compile(track(model, "a") if how == "weights" else model, backend="eager")
+        with pytest.warns(UserWarning) as caught, tracking() if how == "scope" else contextlib.nullcontext():
+            results = [compiled(ones("a") if how == "input" else torch.ones(2)) for _ in range(3)]
+        assert len([w for w in caught if "opaque" in str(w.message)]) == 1
+        assert labels(results) == (set() if how == "scope" else {"a"})
+
+
+def undeclared_writes():
+    total, log, other = torch.zeros(2), [], nn.Linear(2, 1)
+    return {
+        "a buffer": lambda x: total.add_(x).sum(),
+        "through data": lambda x: total.data.add_(x).sum(),
+        "a list": lambda x: log.append(x * 2),
+        "an attribute": lambda x: setattr(other, "cache", x * 2),
+        "a gradient": lambda x: other(x).backward(),
+    }
+
+
+@pytest.mark.parametrize("name", undeclared_writes())
+def test_an_undeclared_write_is_named(name):
+    function = undeclared_writes()[name]
+    fast = opaque(function)
+    fast(torch.ones(2))
+    with pytest.raises(RuntimeError, match=f"test_opaque.py:{function.__code__.co_firstlineno} .* writes="):
+        fast(ones("a"))
+
+
+@scopes
+@pytest.mark.parametrize("use", [lambda s: s, lambda s: s.item(), lambda s: s.tolist(), lambda s: torch.tensor([s])])
+def test_an_undeclared_read_passes_its_labels_on(use, scope):
+    scale, total = track(torch.tensor(2.0), "scale"), torch.zeros(2)
+    fast = opaque(lambda x: total.copy_(x * use(scale)).clone(), writes=total)
+    with scope():
+        for label in "ab":
+            assert labels(fast(ones(label))) >= {label, "scale"}
+    assert labels(total) >= {"b", "scale"} and labels(scale) == {"scale"}
+
+
+def test_one_that_only_a_later_call_reads():
+    extras = [1.0, track(torch.tensor(2.0), "late")]
+    fast = opaque(lambda x, number: x * float(extras[number]))
+    assert [labels(fast(ones("a"), number)) for number in (0, 1, 0)] == [{"a"}, {"a", "late"}, {"a"}]
+
+
+def test_labels_are_written_and_classes_restored_when_it_raises():
+    total, seen = torch.zeros(2), []
+
+    def add(x, target, fails):
+        seen.append(type(x))
+        total.add_(x), target.add_(x)
+        if fails:
+            raise KeyError
+
+    fast, x, target = opaque(add, writes=[total]), ones("b"), torch.zeros(2)
+    fast(ones("a"), torch.zeros(2), False)
+    with tracking() as t:
+        with pytest.raises(KeyError):
+            fast(x, target, True)
+        x.tolist()
+    assert seen[1] is torch.Tensor and labels(x * 2) == {"b"} and [e.op for e in t.escapes] == ["tolist"]
+    assert labels(total * 2) == labels(target * 2) == {"a", "b"}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_only_the_arguments_that_change_are_labelled(mode):
+    fast = opaque(lambda source, target, other: (target.data.add_(source), other)[1])
+    with mode():
+        for label in "ab":
+            target, other = torch.zeros(2), torch.zeros(2)
+            assert labels(fast(ones(label), target, other)) == labels(target) == {label} and not labels(other)
+
+
+def test_a_verdict_through_an_opaque_function():
+    model, test = track(nn.Linear(2, 1), "base"), ones("test")
+    fast, score = opaque(model), opaque(lambda x: model(x).item(), reads=model)
+    with tracking(history=True) as t:
+        for _ in range(2):
+            result, line = fast(test), inspect.currentframe().f_lineno
+        assert t.check(model, "test").verdict == "clean"
+        score(test)
+    assert [(step.op, step.lineno) for step in t.why(result, "test")] == [("opaque", line)]
+    assert [e.op for e in t.check(model, "test").escapes] == ["opaque"]
+
+
+def test_a_module_stays_a_module():
+    model = nn.BatchNorm1d(2)
+    fast = opaque(model)
+    outer = nn.Sequential(fast)
+    outer.load_state_dict(nn.Sequential(nn.BatchNorm1d(2)).state_dict())
+    outer.double().eval()
+    assert isinstance(fast, nn.BatchNorm1d) and model.running_mean.dtype is torch.float64 and not model.training
+    for each in (fast, opaque(fast), pickle.loads(pickle.dumps(outer))):
+        assert labels(each(track(torch.ones(3, 2).double(), "test"))) == {"test"} and not labels(each)
+
+
+@pytest.mark.parametrize("options", [{"fn": 3}, {"fn": print, "writes": "model"}, {"fn": print, "reads": iter([])}])
+def test_bad_arguments(options):
+    with pytest.raises(TypeError, match=r"opaque needs|takes tensors"):
+        opaque(**options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["DataCollatorWithPadding", "DataCollatorForLanguageModeling"])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_hugging_face_collators(kind, workers):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<mask>": 1, "a": 2}, "<pad>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", mask_token="<mask>")
+    collator = pickle.loads(pickle.dumps(opaque(getattr(transformers, kind)(tokenizer))))
+    samples = [{"input_ids": track(torch.full((number + 1,), 2), number)} for number in range(6)]
+    with tracking("raise"):
+        batches = list(DataLoader(samples, 2, collate_fn=collator, num_workers=workers))
+    assert [labels(batch["input_ids"]) for batch in batches] == [{0, 1}, {2, 3}, {4, 5}]

@@ -90,10 +90,10 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     return [part for part in parts if isinstance(part, Tensor)]
 
-# %% ../../nbs/base/tensors.ipynb #f3113f94
+# %% ../../nbs/base/tensors.ipynb #30a06203
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     "The memory that holds the values of `tensor`, if its layout has any."
-    if _is_wrapper(tensor) and (parts := inner_tensors(tensor)):
+    if type(tensor) is not Tensor and _is_wrapper(tensor) and (parts := inner_tensors(tensor)):
         return storage_of(parts[0])
     with overrides_off():
         try:

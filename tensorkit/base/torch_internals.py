@@ -9,10 +9,10 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE',
            'operator_modes', 'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest',
            'never_compile', 'skip_frame', 'never_trace', 'graph_alias', 'view_base', 'version', 'sparse_values',
-           'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'uncompiled',
-           'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
-           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
-           'decomposition_of']
+           'in_dual_level', 'innermost', 'default_device', 'parameters_of', 'buffers_of', 'children_of',
+           'unsaved_buffers', 'uncompiled', 'HookedModule', 'autograd_modes', 'backward_node', 'in_custom_forward',
+           'hooks_of', 'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of', 'OperatorMode',
+           'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #61f3983d
 import importlib
@@ -163,9 +163,14 @@ def sparse_values(tensor: Tensor) -> Tensor:
     "The stored values of a sparse tensor, coalesced or not."
     return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
-# %% ../../nbs/base/torch_internals.ipynb #1df7bd1a
+# %% ../../nbs/base/torch_internals.ipynb #304f62b4
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 VMAP_EXIT = (torch._functorch.vmap, "_remove_batch_dim")
+
+
+def in_dual_level() -> bool:
+    "Whether forward differentiation is under way, so that a tensor may carry a tangent."
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def innermost(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKWARD_PASSES', 'label_gradient']
 
-# %% ../../nbs/provenance/backward.ipynb #1bd3d985
+# %% ../../nbs/provenance/backward.ipynb #cf48d230
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,17 +23,20 @@ from .flow import label_result
 from .history import NO_ROUTE
 from .hooks import retained_by, watch_hooks
 from .storage_labels import clock
-from .tags import add_labels
+from .tags import label_new
 from .writes import write_labels
 
-# %% ../../nbs/provenance/backward.ipynb #b8ba8746
+# %% ../../nbs/provenance/backward.ipynb #0129a96c
 def label_gradient(tensor: Tensor, context: Context) -> None:
     "Give the labels of the running pass to the gradient of `tensor`, if that is a receiver and has one."
     if id(tensor) in context.receivers and context.backward_route and context.backward_route.labels:
         with overrides_off():
             gradient = tensor.grad
         if gradient is not None:
-            (add_labels if id(tensor) in context.had_no_gradient else write_labels)(gradient, context.backward_route)
+            if id(tensor) in context.had_no_gradient:
+                label_new(gradient, context.backward_route, clock.now)
+            else:
+                write_labels(gradient, context.backward_route)
             context.note_write(gradient)
 
 # %% ../../nbs/provenance/backward.ipynb #37806555

@@ -6,7 +6,7 @@
 __all__ = ['NOT_DATA', 'is_dataset', 'Labelled', 'LabelledDataset', 'LabelledStream', 'SizedLabelledStream', 'label_dataset',
            'LabelledCollate', 'label_loader']
 
-# %% ../../nbs/provenance/batches.ipynb #03f3a3c1
+# %% ../../nbs/provenance/batches.ipynb #e0fcb9d2
 import copy
 import enum
 import inspect
@@ -24,25 +24,30 @@ from ..base.nested import map_leaves
 from ..base.torch_internals import KEPT_ITERATOR
 from .labels import Labels, as_labels
 from .subclass import ProvenanceTensor
+from .tags import tracked_alias
 
-# %% ../../nbs/provenance/batches.ipynb #d5bc2ce1
+# %% ../../nbs/provenance/batches.ipynb #c130e80f
 NOT_DATA = (numbers.Number, np.bool_, str, bytes, type(None), enum.Enum, os.PathLike, torch.dtype, torch.device)
 _FOR_A_DATASET = "label its DataLoader instead, whose batches are tensors"
 _FOR_A_LOADER = "have its collate_fn return tensors"
 
 
 def _label_item(item: Any, labels: Labels, what: str, remedy: str) -> Any:
+    if not labels:
+        return item
+    if type(item) in (list, tuple) and set(map(type, item)) == {Tensor}:  # the usual batch, without the walk
+        return type(item)([tracked_alias(tensor, labels) for tensor in item])
     tracked = []
 
     def track(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            tracked.append(ProvenanceTensor(leaf, labels))
+            tracked.append(tracked_alias(leaf, labels))
             return tracked[-1]
         if isinstance(leaf, NOT_DATA):
             return leaf
         raise TypeError(f"only tensors can carry labels, not the {type(leaf).__name__} in {what}; {remedy}")
 
-    result = map_leaves(track, item)
+    result = map_leaves(track, item, stop=Tensor)
     if not tracked:
         raise TypeError(f"{what} holds no tensor that could carry a label; {remedy}")
     return result

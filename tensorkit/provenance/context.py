@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Place', 'Context', 'combine', 'unwatched']
 
-# %% ../../nbs/provenance/context.ipynb #d96433b8
+# %% ../../nbs/provenance/context.ipynb #7e40dcf3
 import threading
+from functools import reduce
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from ..base.scopes import ScopeMode
 from ..base.torch_internals import any_function_mode, function_modes, set_function_modes
 from .history import NO_ROUTE, Route, join, make_step
 from .labels import NO_LABELS, Labels, union
-from .tags import route_of
+from .tags import labels_of, route_of
 
 # %% ../../nbs/provenance/context.ipynb #a39cb53e
 class Place(NamedTuple):
@@ -71,18 +72,15 @@ class Context(ScopeMode):
             if scope.wants(place.function):
                 scope.report(place, labels, count)
 
-# %% ../../nbs/provenance/context.ipynb #8f39b33e
+# %% ../../nbs/provenance/context.ipynb #61e6c45e
 def combine(name: str, tensors: list[Tensor], context: Context | None) -> Route:
     "The labels that the op `name` passes on after reading `tensors`."
-    routes = list(map(route_of, tensors))
-    if context is not None and context.backward_route is not None:
-        routes.append(context.backward_route)
-    labels = NO_LABELS
-    for route in routes:
-        labels = union(labels, route.labels)
-    if not labels:
-        return NO_ROUTE
-    return Route(labels, make_step(routes, name, *caller_line()) if context is not None and context.history else None)
+    if context is not None and context.history:
+        routes = [*map(route_of, tensors), context.backward_route or NO_ROUTE]
+        labels = reduce(union, [route.labels for route in routes])
+        return Route(labels, make_step(routes, name, *caller_line())) if labels else NO_ROUTE
+    start = NO_LABELS if context is None or context.backward_route is None else context.backward_route.labels
+    return Route(reduce(union, map(labels_of, tensors), start))
 
 # %% ../../nbs/provenance/context.ipynb #0a3b7c41
 class unwatched:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'label_result', 'Flow', 'follow']
 
-# %% ../../nbs/provenance/flow.ipynb #98bdecb2
+# %% ../../nbs/provenance/flow.ipynb #24e152fc
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from ..base.nested import with_items
 from ..base.tensors import find_tensors, storage_of
-from ..base.torch_internals import in_transform, overrides_functions, subclasses_off
+from ..base.torch_internals import overrides_functions, subclasses_off
 from .context import Context, combine
 from .history import Route
 from .labels import covers
 from .ops import Kind, Op, overwrites, roles
 from .storage_labels import clock, note_selection
-from .tags import add_labels, route_of, set_tag, untracked_alias
+from .tags import add_labels, label_new, route_of, untracked_alias
 from .writes import overwrite_labels, rebind_labels, write_labels
 
 # %% ../../nbs/provenance/flow.ipynb #9e5fcd1c
@@ -45,7 +45,7 @@ def run(
             return result
     return NotImplemented
 
-# %% ../../nbs/provenance/flow.ipynb #d371b2af
+# %% ../../nbs/provenance/flow.ipynb #f765acd7
 def label_result(result: Any, route: Route, operands: list[Tensor], now: int) -> Any:
     "`result`, with the labels on every tensor in it. `now` is the time before the operands were read."
     if isinstance(result, Tensor):
@@ -54,10 +54,7 @@ def label_result(result: Any, route: Route, operands: list[Tensor], now: int) ->
                 if covers(route_of(result).labels, route.labels):
                     return result
                 result = untracked_alias(result)
-        if type(result) is Tensor and not in_transform():
-            set_tag(result, (route.labels, now, route.step))
-        else:
-            add_labels(result, route)
+        label_new(result, route, now)
     elif isinstance(result, (tuple, list)) and type(result) is not torch.Size:
         items = [label_result(item, route, operands, now) for item in result]
         if any(new is not old for new, old in zip(items, result, strict=True)):

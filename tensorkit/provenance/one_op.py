@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Call', 'OneOp']
 
-# %% ../../nbs/provenance/one_op.ipynb #c470e4e5
+# %% ../../nbs/provenance/one_op.ipynb #99710798
 import numbers
 import threading
 import weakref
@@ -20,20 +20,22 @@ from ..base.switches import eager
 from ..base.tensors import storage_of
 from ..base.torch_internals import any_function_mode, buffers_of, children_of, overrides_off, version
 from .context import Context, combine, unwatched
-from .declared import Found, LabelReader, hide, reveal, with_gradients
+from .declared import Found, LabelReader, gradients_of, hide, reveal
 from .flow import label_result
 from .history import NO_ROUTE, Route, join
 from .journal import Journal
 from .labels import NO_LABELS, union
 from .mode import Recording, TrackingMode, undeclared
 from .storage_labels import clock
-from .tags import add_labels
+from .tags import add_labels, label_new
 from .writes import write_labels
 
-# %% ../../nbs/provenance/one_op.ipynb #560c4cbc
+# %% ../../nbs/provenance/one_op.ipynb #1e80a513
 def _labelled(result: Any, route: Route, operands: dict[int, Tensor], context: Context | None) -> Any:
+    if result is None:
+        return None
     tensors = Found([result])
-    if context is not None and result is not None and not isinstance(result, Tensor):
+    if context is not None and not isinstance(result, Tensor):
         has_values = any(_is_value(leaf) for _, leaf in leaves(result))
         context.report("opaque", route.labels if has_values or not tensors else NO_LABELS)
     returned = [tensor for key, tensor in tensors.items() if key in operands]
@@ -46,20 +48,30 @@ def _labelled(result: Any, route: Route, operands: dict[int, Tensor], context: C
 def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, numbers.Number) or (hasattr(leaf, "__array__") and not isinstance(leaf, Tensor))
 
-# %% ../../nbs/provenance/one_op.ipynb #8e4a810e
+# %% ../../nbs/provenance/one_op.ipynb #fe33b1f5
 class Call:
     "One call: its tensors before it runs, and the labels that it has been seen to use."
 
     def __init__(self, args: Any, kwargs: Any, declared: Found, reader: LabelReader) -> None:
         self.args, self.kwargs = args, kwargs
         self.arguments = Found((*args, *kwargs.values()))
-        self.tensors = with_gradients(declared | self.arguments)
-        self.labels = union(union(reader(self.tensors.values()), declared.promised), self.arguments.promised)
+        self.given = self.arguments | gradients_of(self.arguments)
+        self.tensors = declared | self.given
+        gradients = gradients_of(declared).values()
+        self.gradients = list(map(weakref.ref, gradients))  # the call may free these
+        self.labels = reader((*self.tensors.values(), *gradients))
+        for promised in (declared.promised, self.arguments.promised):
+            self.labels = union(self.labels, promised)
         self.changed: list[Tensor] = []
+
+    def survivors(self) -> dict[int, Tensor]:
+        "The tensors from before the call that are still there."
+        alive = [reference() for reference in self.gradients]
+        return self.tensors | {id(gradient): gradient for gradient in alive if gradient is not None}
 
     def run_hidden(self, fn: Callable[..., Any], watched: Iterable[Tensor]) -> Any:
         "Run `fn` on plain tensors, and note which of `watched` it changes."
-        thread, hidden = threading.get_ident(), hide(self.tensors.values())
+        thread, hidden = threading.get_ident(), hide(self.survivors().values())
         outer, undeclared[thread] = undeclared.get(thread), NO_LABELS
         with overrides_off():
             versions = [(tensor, version(tensor)) for tensor in watched]
@@ -84,8 +96,7 @@ class Call:
         finally:
             for labels in (recording.read, *(labels for labels, _ in recording.log.values())):
                 self.labels = union(self.labels, labels)
-            arguments = with_gradients(self.arguments).values()
-            self.changed = [tensor for tensor in arguments if storage_of(tensor) in journal.written]
+            self.changed = [tensor for tensor in self.given.values() if storage_of(tensor) in journal.written]
 
 # %% ../../nbs/provenance/one_op.ipynb #b6d3353f
 def _training_buffers(module: nn.Module) -> list[Any]:
@@ -94,16 +105,16 @@ def _training_buffers(module: nn.Module) -> list[Any]:
         buffers += _training_buffers(child) if child is not None else ()
     return buffers
 
-# %% ../../nbs/provenance/one_op.ipynb #35cab521
+# %% ../../nbs/provenance/one_op.ipynb #53e489e3
 def _label_written(targets: dict[int, Any], route: Route, old: dict[int, Tensor], is_settled: bool) -> None:
     "With `is_settled`, these same labels were written last time."
     for key, tensor in targets.items():
         if key not in old:
-            add_labels(tensor, route)
+            label_new(tensor, route, clock.now)
         elif not (is_settled and getattr(tensor, "_tag", (None,))[0] is route.labels):
             write_labels(tensor, route)
 
-# %% ../../nbs/provenance/one_op.ipynb #20038430
+# %% ../../nbs/provenance/one_op.ipynb #af091243
 class OneOp:
     "A function that runs as one op."
 
@@ -118,24 +129,26 @@ class OneOp:
         return type(self), (self.fn, self.reads, self.writes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        written = Found(self.writes)
-        declared = Found((self.module, *self.reads, *(reference() for reference in self.also_reads)))
-        read_only = [tensor for key, tensor in declared.items() if key not in written]
-        declared.update(written)
+        declared = Found(self.writes)
+        count = len(declared)
+        declared.add((self.module, *self.reads, *(reference() for reference in self.also_reads)))
+        read_only = list(declared.values())[count:]
         call = Call(args, kwargs, declared, self.reader)
         is_nested = threading.get_ident() in undeclared
         journal = Journal() if call.labels and not (self.is_checked or is_nested) else None
         context = current_mode(Context) if any_function_mode() else None
         before = (
-            combine("opaque", list(call.tensors.values()), context) if context and _is_detailed(context) else NO_ROUTE
+            combine("opaque", list(call.survivors().values()), context)
+            if context and _is_detailed(context)
+            else NO_ROUTE
         )
         try:
             if journal is None:
-                result = call.run_hidden(self.fn, (*with_gradients(call.arguments).values(), *read_only))
+                result = call.run_hidden(self.fn, (*call.given.values(), *read_only))
             else:
                 result = call.run_followed(self.fn, journal)
         finally:
-            route = join(before, Route(call.labels))
+            route, call.tensors = join(before, Route(call.labels)), call.survivors()
             targets = self._targets(call) if route.labels else {}
             if not (is_nested and self.is_checked):
                 self._label(targets, route, call, context)
@@ -145,9 +158,12 @@ class OneOp:
 
     def _targets(self, call: Call) -> dict[int, Tensor]:
         "All that the call may have written."
-        targets = with_gradients(Found(self.writes))
-        arguments = with_gradients(Found((*call.args, *call.kwargs.values())))
-        targets |= {key: tensor for key, tensor in arguments.items() if key not in call.tensors}
+        targets = Found(self.writes)
+        targets.update(gradients_of(targets))
+        arguments = Found((*call.args, *call.kwargs.values()))
+        for key, tensor in (arguments | gradients_of(arguments)).items():
+            if key not in call.tensors:
+                targets[key] = tensor
         uncounted = [
             tensor for number, tensor in enumerate(call.arguments.values()) if number in self.written_arguments
         ]

@@ -5,21 +5,24 @@
 # %% auto #0
 __all__ = ['ProvenanceTensor']
 
-# %% ../../nbs/provenance/subclass.ipynb #ca01ddf3
+# %% ../../nbs/provenance/subclass.ipynb #1c74db3c
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..base.torch_internals import any_function_mode, graph_alias, overrides_off
-from .history import Route, join
+from ..base.torch_internals import any_function_mode, graph_alias, overrides_off, subclasses_off
 from .labels import as_labels, show_labels
 from .mode import torch_function
 from .optimisers import follow_optimisers
 from .stored import deepcopy_tracked, reduce_tracked
-from .tags import Tracked, add_labels, route_of, untracked_alias, user_attributes
+from .tags import Tracked, add_labels, route_of, tracked_alias, untracked_alias, user_attributes
 
-# %% ../../nbs/provenance/subclass.ipynb #8a490778
+# %% ../../nbs/provenance/subclass.ipynb #d3b3654a
+_GRAD: Any = Tensor.grad
+
+
 class ProvenanceTensor(Tracked):
     "A tensor that shares the memory and the graph of `data`, and passes labels to all that is computed from it."
 
@@ -31,13 +34,7 @@ class ProvenanceTensor(Tracked):
         if not isinstance(data, Tensor):
             raise TypeError(f"ProvenanceTensor needs a tensor, not {type(data).__name__}; convert it first")
         labels = as_labels(provenance)
-        if not labels:
-            return data
-        tracked = untracked_alias(data)
-        add_labels(tracked, join(route_of(data), Route(labels)))
-        earlier = getattr(data, "_origin", None)  # one link, so that tracking in a loop builds no chain
-        vars(tracked)["_origin"] = data if earlier is None else earlier
-        return tracked
+        return tracked_alias(data, labels) if labels else data
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         "`__new__` has done it all. Without this, the `__init__` of the class of `data` would run."
@@ -49,6 +46,21 @@ class ProvenanceTensor(Tracked):
         super().on_first_use()
         if cls.plain_class is Tensor:
             follow_optimisers(cls)
+
+    @property
+    def grad(self) -> Tensor | None:
+        "A gradient has labels of its own, and an optimiser asks for it so often that going through torch would show."
+        with subclasses_off() if self.plain_class is Tensor else nullcontext():
+            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        with subclasses_off() if self.plain_class is Tensor else nullcontext():
+            _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def as_subclass(self, cls: Any) -> Any:
         "The tracked form of `cls`. torch's own method would drop the labels."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tag', 'NEVER_LOOKED', 'Tracked', 'tracked_class', 'plain_class', 'user_attributes', 'set_tag', 'remove_tag',
-           'has_graph', 'route_of', 'add_labels', 'untracked_alias']
+           'has_graph', 'labels_of', 'route_of', 'add_labels', 'label_new', 'untracked_alias', 'tracked_alias']
 
 # %% ../../nbs/provenance/tags.ipynb #0011efdd
 from functools import cache
@@ -88,10 +88,17 @@ def remove_tag(tensor: Tensor) -> None:
     if isinstance(tensor, Tracked):
         tensor.__dict__, tensor.__class__ = user_attributes(tensor), plain_class(tensor)  # type: ignore[assignment]
 
-# %% ../../nbs/provenance/tags.ipynb #9654c119
+# %% ../../nbs/provenance/tags.ipynb #c5f77fe7
 def has_graph(tensor: Tensor) -> bool:
     with overrides_off():
         return not tensor.is_leaf
+
+
+def labels_of(tensor: Tensor) -> Labels:
+    "The labels of `tensor`. It is `route_of` without the step, and quicker for one that is up to date."
+    if isinstance(tensor, Tracked) and tensor._tag[1] == clock.now:
+        return tensor._tag[0]
+    return route_of(tensor).labels
 
 
 def route_of(tensor: Tensor) -> Route:
@@ -114,7 +121,7 @@ def route_of(tensor: Tensor) -> Route:
         set_tag(tensor, (route.labels, now, route.step))
     return route
 
-# %% ../../nbs/provenance/tags.ipynb #d371d4d8
+# %% ../../nbs/provenance/tags.ipynb #cf53d2ec
 def add_labels(tensor: Tensor, route: Route) -> None:
     "Add labels to `tensor` alone, in place. Other views of its memory do not get them."
     now = clock.now
@@ -125,6 +132,15 @@ def add_labels(tensor: Tensor, route: Route) -> None:
         set_tag(tensor, (after.labels, now, after.step))
         for values in inner_tensors(tensor)[:1]:  # the rest, such as offsets, may be shared with an operand
             add_labels(values, route)
+
+
+def label_new(tensor: Tensor, route: Route, now: int) -> None:
+    "`add_labels` for a tensor that was made after the time `now`, from values that `route` accounts for."
+    if type(tensor) is Tensor and not in_transform():
+        tensor.__class__ = tracked_class(Tensor)
+        vars(tensor)["_tag"] = route.labels, now, route.step
+    else:
+        add_labels(tensor, route)
 
 # %% ../../nbs/provenance/tags.ipynb #1e777998
 def _alias_with_graph(tensor: Tensor) -> Tensor:
@@ -143,4 +159,17 @@ def untracked_alias(tensor: Tensor, keep_graph: bool = True) -> Tensor:
     if cls is not Tensor and type(alias) is Tensor and not isinstance(tensor, nn.Parameter):
         alias.__class__ = cls
         vars(alias).update(user_attributes(tensor))
+    return alias
+
+# %% ../../nbs/provenance/tags.ipynb #298d888e
+def tracked_alias(data: Tensor, labels: Labels) -> Tensor:
+    "An alias of `data` with these labels beside its own. `data` gets none."
+    now = clock.now
+    is_watched = torch_internals.any_function_mode() or in_transform() or torch_internals.in_dual_level()
+    is_plain = type(data) is Tensor and not (is_watched or data.requires_grad)
+    alias = data.detach() if is_plain else untracked_alias(data)
+    is_unlabelled = is_plain and (not now or writes_to(data) is None)
+    label_new(alias, Route(labels) if is_unlabelled else join(route_of(data), Route(labels)), now)
+    earlier = getattr(data, "_origin", None)  # one link, so that tracking in a loop builds no chain
+    vars(alias)["_origin"] = data if earlier is None else earlier
     return alias

@@ -7,6 +7,7 @@ import inspect
 import pickle
 import random
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -303,3 +304,18 @@ def test_hugging_face_collators(kind, workers):
     with tracking("raise"):
         batches = list(DataLoader(samples, 2, collate_fn=collator, num_workers=workers))
     assert [labels(batch["input_ids"]) for batch in batches] == [{0, 1}, {2, 3}, {4, 5}]
+
+
+def test_old_gradients_are_freed_inside_the_call():
+    model, old = nn.Linear(2, 1), []
+
+    def step(x):
+        model.zero_grad()
+        assert not any(reference() is not None for reference in old)
+        model(x).backward()
+
+    fast = opaque(step, writes=model)
+    for label in "abc":
+        fast(ones(label))
+        old.append(weakref.ref(model.weight.grad))
+    assert "c" in labels(model.weight.grad)

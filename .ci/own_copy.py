@@ -14,10 +14,12 @@ from run_notebook import CellError, directives_of, run_cells
 NOTEBOOKS = Path("nbs").resolve()
 
 # Their notebooks must run, but need not yet run all that they export. Take a part off when it does; add none.
-NOT_YET = {"analysis", "constraints", "construct", "syncs"}
+NOT_YET = {"analysis", "construct", "syncs"}
 
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
+    "constraints/interface": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
+    "constraints/numbers": {"replicated_like": "needs the other ranks of a job"},
     "base/torch_internals": {
         "_with_compiler_off": "needs torch 2.6",
         "_with_compiler_off.run": "needs torch 2.6",

@@ -8,6 +8,7 @@ website:
           - tutorials/leak.ipynb
           - tutorials/finetune.ipynb
           - tutorials/physics.ipynb
+          - tutorials/clip.ipynb
           - tutorials/stalls.ipynb
           - tutorials/causal.ipynb
           - tutorials/libraries.ipynb
@@ -73,10 +74,16 @@ website:
             contents:
               - constraints/protocol.ipynb
               - constraints/links.ipynb
+              - constraints/numbers.ipynb
               - constraints/validation.ipynb
+              - constraints/way_in.ipynb
               - constraints/interface.ipynb
               - constraints/supports.ipynb
+              - constraints/names.ipynb
+              - constraints/values.ipynb
               - constraints/value_cache.ipynb
+              - constraints/projection.ipynb
+              - constraints/constrained.ipynb
       - section: Syncs
         contents:
           - syncs/scopes.ipynb

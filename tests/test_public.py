@@ -49,6 +49,7 @@ EXTENDED = {
     "find_syncs": "(*on_gpu, allow=())",
     "forbid_syncs": "(*on_gpu, allow=())",
     "tracking.check": "(self, x, label, *, timeout=20.0)",
+    "constrain": "(module, name, constraint, *, method='transform')",
     "opaque": "(fn, *, reads=(), writes=())",
     "save_provenance": "(model, path, *, timeout=20.0)",
     "load_provenance": "(model, path, strict=True)",

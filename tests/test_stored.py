@@ -1,4 +1,4 @@
-"""Stored data keeps opening. The files in `stored/` were written once, in format 1, and are never written again."""
+"""Stored data keeps opening. The files in `stored/` were each written once, and are never written again."""
 
 import math
 import pickle
@@ -89,3 +89,20 @@ def test_a_provenance_file():
     model.load_state_dict({"weight": torch.tensor([[0.25, 0.5]]), "bias": torch.tensor([2.0])})
     load_provenance(model, STORED / "provenance_v1.json")
     assert get_provenance(model.weight) == LABELS and get_provenance(model.bias) == {"train"}
+
+
+def test_format_2():
+    for upper in (0.7, 2.0):
+        model = new_model(upper)
+        model.load_state_dict(dict(torch.load(STORED / "module_state_v2.pt")))
+        assert_has_the_stored_values(model)
+    assert_has_the_stored_values(unpickle("module_v2.pkl"))
+
+
+def test_a_pickled_projection():
+    model = unpickle("projected_v1.pkl")
+    model.bias.grad = torch.ones(1)
+    torch.optim.SGD(model.parameters(), lr=9).step()
+    assert model.bias.tolist() == [-1]
+    with pytest.raises(ValueError, match="outside"):
+        model.load_state_dict({"bias": torch.tensor([5.0])}, strict=False)

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Interval', 'show_numbers', 'GreaterThan', 'LessThan', 'Positive', 'Bounds']
 
-# %% ../../nbs/constraints/classes.ipynb #3cdf31d6
+# %% ../../nbs/constraints/classes.ipynb #11b45680
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.torch_internals import buffers_of, overrides_off
 from .interface import BoundedConstraint
 from .links import LINKS, Function, inverse_softplus, link_name, log_slope, softplus
-from .validation import first_where
+from .numbers import first_where
 
 # %% ../../nbs/constraints/classes.ipynb #34688acd
 class Interval(BoundedConstraint):
@@ -167,7 +168,11 @@ class LessThan(Interval):
     def shown_bounds(self) -> tuple[Tensor, ...]:
         return self.exact_bounds()[1:]
 
-# %% ../../nbs/constraints/classes.ipynb #75d2db43
+# %% ../../nbs/constraints/classes.ipynb #0de3609c
+_SMALLEST = {dtype: torch.finfo(dtype).tiny for dtype in (torch.bfloat16, torch.float32, torch.float64)}
+_SMALLEST[torch.float16] = 2.0**-24  # its smallest normal number, 6e-5, is a plausible value
+
+
 class Positive(GreaterThan):
     "Values above 0, and never 0 itself, so that a log or a division stays finite."
 
@@ -181,17 +186,29 @@ class Positive(GreaterThan):
             return "Positive has the bounds (0, inf); use GreaterThan or Interval"
         return None
 
+    def transform(self, tensor: Tensor) -> Tensor:
+        "The value of a raw tensor. With one bound of 0 there is nothing to add, which saves a third of the time."
+        if self._transform is softplus and isinstance(tensor, Tensor) and not (self._faults or self._exact[0].ndim):
+            smallest = _SMALLEST.get(tensor.dtype)
+            if smallest is not None:
+                return torch.threshold(F.softplus(tensor, 1.0, 40.0), smallest, smallest)
+        return super().transform(tensor)
+
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        # float16's smallest normal number, 6e-5, is a plausible value, so go on to its smallest of all.
-        smallest = 2.0**-24 if raw.dtype is torch.float16 else torch.finfo(raw.dtype).tiny
-        return lower + self._transform(raw).clamp_min(smallest)
+        return lower + self._transform(raw).clamp_min(_SMALLEST[raw.dtype])
+
+    def limits(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        lower, upper = super().limits(dtype)
+        return lower + _SMALLEST[dtype], upper
 
     def shown_bounds(self) -> tuple[Tensor, ...]:
         return ()
 
-# %% ../../nbs/constraints/classes.ipynb #6658faca
+# %% ../../nbs/constraints/classes.ipynb #d1a62ecd
 class Bounds(Interval):
-    "Per-element bounds, each of them finite or infinite: closed, half-open and free elements in one tensor."
+    "Per-element bounds, each of them finite or infinite: closed, half-open, free and fixed elements in one tensor."
+
+    may_fix = True
 
     def __init__(self, lower_bound: Any, upper_bound: Any, *, initial_value: Any = None) -> None:
         super().__init__(lower_bound, upper_bound, initial_value=initial_value)
@@ -207,18 +224,21 @@ class Bounds(Interval):
     def to_raw(self, value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         above = torch.where(lower.isfinite(), value - lower, 1.0)
         below = torch.where(upper.isfinite(), upper - value, 1.0)
-        return _pick(lower, upper, (above / below).log(), inverse_softplus(above), -inverse_softplus(below), value)
+        is_fixed = (above == 0) & (below == 0)
+        between = (above.masked_fill(is_fixed, 1) / below.masked_fill(is_fixed, 1)).log()
+        return _pick(lower, upper, between, inverse_softplus(above), -inverse_softplus(below), value)
 
     def log_slope(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         rising, falling = log_slope(softplus, raw), log_slope(softplus, -raw)
-        return _pick(lower, upper, rising + falling + (upper - lower).log(), rising, falling, torch.zeros_like(raw))
+        between = torch.where(lower == upper, 0, rising + falling + (upper - lower).log())
+        return _pick(lower, upper, between, rising, falling, torch.zeros_like(raw))
 
 
 def _pick(lower: Tensor, upper: Tensor, between: Tensor, above: Tensor, below: Tensor, free: Tensor) -> Tensor:
     has_upper = upper.isfinite()
     return torch.where(lower.isfinite(), torch.where(has_upper, between, above), torch.where(has_upper, below, free))
 
-# %% ../../nbs/constraints/classes.ipynb #66a50068
+# %% ../../nbs/constraints/classes.ipynb #0f3c209e
 def _intersect(first: Interval, second: Any) -> Interval:
     ours = first.exact_bounds()
     theirs = second.exact_bounds() if isinstance(second, BoundedConstraint) else [b.cpu().double() for b in second]
@@ -226,7 +246,9 @@ def _intersect(first: Interval, second: Any) -> Interval:
     has_lower, has_upper = (not first_where(bound.isinf()) for bound in (lower, upper))
     links = _shared_link(first, second)
     result: Interval
-    if has_lower and has_upper:
+    if (first.may_fix or getattr(second, "may_fix", False)) and first_where(lower == upper):
+        result = Bounds(lower, upper)
+    elif has_lower and has_upper:
         result = Interval(lower, upper, **links)
     elif has_lower and not first_where(upper.isfinite()):
         is_positive = Positive in (type(first), type(second)) and not lower.ndim and not first_where(lower != 0)

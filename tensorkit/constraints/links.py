@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..base.torch_internals import overrides_off
 
-# %% ../../nbs/constraints/links.ipynb #62ac971d
+# %% ../../nbs/constraints/links.ipynb #3177ff7d
 Function = Callable[[Tensor], Tensor]
 
 
@@ -28,7 +28,7 @@ def inverse_softplus(value: Tensor) -> Tensor:
     "The inverse of softplus, in a form that overflows nowhere."
     return value + torch.log(-torch.expm1(-value))
 
-
+# %% ../../nbs/constraints/links.ipynb #bc23b9ac
 class Link(NamedTuple):
     "A link that tensorkit knows."
 
@@ -60,7 +60,7 @@ def link_name(function: Function | None) -> str:
             return name
     return "custom"
 
-# %% ../../nbs/constraints/links.ipynb #48505ecc
+# %% ../../nbs/constraints/links.ipynb #3230a26e
 def _try_link(function: Function, inverse: Function, top: float) -> None:
     with overrides_off(), torch.no_grad():
         outputs = function(torch.linspace(-3, 3, 7, device="cpu"))
@@ -85,7 +85,7 @@ def resolve_link(
         _try_link(function, inverse or LINKS[name].inverse, top)
     return (function, inverse) if name == "custom" else (LINKS[name].function, LINKS[name].inverse)
 
-
+# %% ../../nbs/constraints/links.ipynb #4cf6fc6b
 def samples_of(function: Function) -> list[float]:
     "A link at three rising points."
     with overrides_off(), torch.no_grad():

@@ -12,17 +12,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/constraints/protocol.ipynb #343cd2c8
+# %% ../../nbs/constraints/protocol.ipynb #e8df732f
 class Constraint(nn.Module):
     "A map from raw tensors to values. The defaults suit one that has no bounds."
 
     default_link: ClassVar[str] = ""  # the link of a checkpoint that names none
+    holders = 0  # how many places in a model use this constraint
     initial: Tensor | None = None  # the value that a parameter takes when it gets this constraint
 
     @property
     def link(self) -> str:
         "The name of the map, which a checkpoint records."
         raise NotImplementedError
+
+    @property
+    def enforced(self) -> bool:
+        "Whether the map itself keeps values in bounds."
+        return True
 
     @property
     def link_samples(self) -> list[float]:
@@ -41,6 +47,17 @@ class Constraint(nn.Module):
     def transform(self, tensor: Tensor) -> Tensor:
         "The value of a raw tensor."
         raise NotImplementedError
+
+    def limits(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        "The least and the greatest value of `dtype`, on the host."
+        return ()
+
+    def leave_meta(self, like: Tensor) -> None:
+        "Follow a parameter that a loader has just moved off the meta device."
+
+    def transform_shards(self, raw: Tensor) -> Tensor:
+        "`transform` for a `DTensor`."
+        return self.transform(raw)
 
     def value_under(self, raw: Tensor, bounds: Sequence[Tensor]) -> Tensor:
         "The value that `raw` would have if these were the bounds."

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['BoundsRow', 'BoundsReport', 'bounds_report']
 
-# %% ../../nbs/constraints/report.ipynb #19a902b2
+# %% ../../nbs/constraints/report.ipynb #f7d15b9d
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,15 @@ from torch import Tensor, nn
 from ..base.display import Table
 from ..base.torch_internals import children_of, overrides_off, parameters_of
 from .classes import show_numbers
-from .interface import direction, just_inside, scale_of
+from .interface import direction
+from .numbers import is_sharded, round_inward
+from .projection import projections_of
 from .protocol import Constraint
-from .validation import reopen_ends, round_inward
+from .validation import reopen_ends
+from .value_cache import compute
+from .way_in import just_inside, scale_of
 
-# %% ../../nbs/constraints/report.ipynb #f1906e22
+# %% ../../nbs/constraints/report.ipynb #7cabd99b
 @dataclass(frozen=True, eq=False)
 class BoundsRow:
     "One constrained parameter. A simplex or a matrix has no `lower` and `upper`."
@@ -45,42 +49,65 @@ class BoundsReport(Table[BoundsRow]):
         share = f" ({row.count} of {row.value.numel()})" if row.at_bound and row.value.numel() > 1 else ""
         return row.name, *numbers, (row.at_bound or row.hint) + share
 
-
-def _width(lower: Tensor, upper: Tensor) -> Tensor:
-    "What `near` is a share of. A floor of 1e-4 says that 0.01 is an ordinary value, so a small bound shrinks it."
+# %% ../../nbs/constraints/report.ipynb #324a4705
+def _at_bounds(value: Tensor, push: Tensor, lower: Tensor, upper: Tensor, near: float) -> tuple[Tensor, Tensor, Tensor]:
+    "Which elements are at the lower bound, at the upper, and near either. `push` is the way that a step would go."
+    dtype, value, lower, upper = value.dtype, value.double(), lower.double(), upper.double()
     bound, scale = torch.where(lower.isfinite(), lower, upper).abs(), scale_of(lower, upper)
-    return torch.where((upper - lower).isinf() & (bound > 0), scale.minimum(500 * bound), scale)
+    is_open, is_free = (upper - lower).isinf(), lower != upper
+    margin = near * torch.where(is_open & (bound > 0), scale.minimum(500 * bound), scale)
+    at_most = torch.where(is_open, 10 * bound + torch.finfo(dtype).tiny, torch.inf)
+    sides = []
+    for gap, inside, end, sign in zip(
+        (value - lower, upper - value), just_inside(lower, upper, dtype), (lower, upper), (-1, 1), strict=True
+    ):
+        is_there = (gap <= (2 * (inside - end).abs()).minimum(at_most)) | ((gap <= margin) & (sign * push > 0))
+        sides.append(is_there & end.isfinite() & is_free)
+    return sides[0], sides[1], (torch.minimum(value - lower, upper - value) <= margin) & is_free
+
+# %% ../../nbs/constraints/report.ipynb #fbcdbe52
+def _whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def _count_at_bounds(value: Tensor, raw: Tensor, constraint: Constraint, near: float) -> tuple[int, int, bool]:
-    "How many elements are at the lower bound, how many at the upper, and whether any is near one."
-    lower, upper = constraint.bounds
-    lower, upper = (bound.cpu().double() for bound in round_inward(lower, upper, raw.dtype))
-    low, high = just_inside(lower, upper, raw.dtype)
-    value, margin = value.double(), near * _width(lower, upper)
-    push = torch.zeros_like(value) if raw.grad is None else -direction(constraint) * raw.grad.to_dense().cpu()
-    at_lower = (value - lower <= 2 * (low - lower)) | ((value - lower <= margin) & (push < 0))
-    at_upper = (upper - value <= 2 * (upper - high)) | ((upper - value <= margin) & (push > 0))
-    is_near = bool((torch.minimum(value - lower, upper - value) <= margin).any())
-    return int((at_lower & lower.isfinite()).sum()), int((at_upper & upper.isfinite()).sum()), is_near
-
-
-def _row(name: str, raw: Tensor, constraint: Constraint, near: float) -> BoundsRow:
-    value = constraint.transform(raw.detach()).clone()
-    if not constraint.bounds:
+def _row(name: str, raw: Tensor, value: Tensor, bounds: Sequence[Tensor], rises: int, near: float) -> BoundsRow:
+    value = _whole(value)
+    if not bounds:
         return BoundsRow(name, value, None, None)
-    on_host = None if value.is_meta else value.cpu()  # a real sync, which `find_syncs` should hear
+    lower, upper = (bound.clone() for bound in bounds)
+    if value.is_meta:
+        return BoundsRow(name, value, lower, upper)
+    on_host = value.cpu()  # a real sync, which `find_syncs` should hear
     with overrides_off():
-        reopen_ends(constraint.bounds)
-        low, high, is_near = (0, 0, False) if on_host is None else _count_at_bounds(on_host, raw, constraint, near)
-        hint = "near one; no gradient to tell" if is_near and raw.requires_grad and raw.grad is None else ""
+        reopen_ends((lower, upper))
+        push = torch.zeros(()) if raw.grad is None else -rises * _whole(raw.grad).to_dense().cpu()
+        *sides, is_near = _at_bounds(on_host, push, *round_inward(lower.cpu(), upper.cpu(), raw.dtype), near)
+        low, high = (int(side.sum()) for side in sides)
+        hint = (
+            "near one; no gradient to tell" if near and is_near.any() and raw.requires_grad and raw.grad is None else ""
+        )
     side: Literal["lower", "upper"] | None = None if not low + high else "lower" if low >= high else "upper"
-    lower, upper = (bound.clone() for bound in constraint.bounds)
     return BoundsRow(name, value, lower, upper, side, low + high, hint)
 
-# %% ../../nbs/constraints/report.ipynb #117fbbdd
+
+def _row_for(owner: nn.Module, path: str, key: str, near: float) -> BoundsRow | None:
+    raw, constraint = parameters_of(owner)[key], children_of(owner).get(f"{key}_constraint")
+    name = f"{path}.{key if constraint is None else key.removeprefix('raw_')}".lstrip(".")
+    if key in projections_of(owner):
+        return _row(name, raw, raw.detach().clone(), projections_of(owner)[key].constraint.limits(raw.dtype), 1, near=0)
+    if isinstance(constraint, Constraint):
+        return _row(name, raw, compute(raw.detach(), constraint), constraint.bounds, direction(constraint), near)
+    if constraint is not None and all(
+        hasattr(constraint, part) for part in ("transform", "lower_bound", "upper_bound")
+    ):
+        return _row(
+            name, raw, compute(raw.detach(), constraint), (constraint.lower_bound, constraint.upper_bound), 1, near
+        )
+    return None
+
+# %% ../../nbs/constraints/report.ipynb #cc920e17
 def bounds_report(
-    module: nn.Module,  # One made with `constrain`, or a GPyTorch model that uses these constraints
+    module: nn.Module,  # One made with `constrain`, or a GPyTorch model, with these constraints or its own
     near: float = 0.02,  # The share of the width within which a value that is pushed towards a bound counts as at it
 ) -> BoundsReport:
     "A row for each constrained parameter, with `name`, `value`, `lower`, `upper` and `at_bound`."
@@ -91,8 +118,6 @@ def bounds_report(
     rows: dict[int, BoundsRow] = {}  # by parameter, so that a tied one has one row
     for path, owner in module.named_modules():
         for key, raw in parameters_of(owner).items():
-            constraint = children_of(owner).get(f"{key}_constraint")
-            if isinstance(constraint, Constraint) and id(raw) not in rows:
-                name = f"{path}.{key.removeprefix('raw_')}".lstrip(".")
-                rows[id(raw)] = _row(name, raw, constraint, near)
+            if raw is not None and id(raw) not in rows and (row := _row_for(owner, path, key, near)):
+                rows[id(raw)] = row
     return BoundsReport(rows.values())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Support', 'as_module']
 
-# %% ../../nbs/constraints/supports.ipynb #dca2d23a
+# %% ../../nbs/constraints/supports.ipynb #d881de63
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributions import constraints, transform_to
 
 from .classes import GreaterThan, Interval, LessThan, Positive
+from .numbers import first_where, to_host
 from .protocol import Constraint
-from .validation import first_where, to_host
 
-# %% ../../nbs/constraints/supports.ipynb #e3730e6d
+# %% ../../nbs/constraints/supports.ipynb #b656235d
 def _describe(part: Any) -> str:
     "A constraint with every number that it holds. torch's `repr` leaves out the parts of a `cat` or a `stack`."
     if isinstance(part, constraints.Constraint):
@@ -27,7 +27,7 @@ def _describe(part: Any) -> str:
         return f"[{', '.join(map(_describe, items))}]" if isinstance(items, (list, tuple)) else _describe(items)
     return f"{part:.7g}" if isinstance(part, float) else str(part)
 
-
+# %% ../../nbs/constraints/supports.ipynb #d38df3f6
 class Support(Constraint):
     "A `torch.distributions` constraint that is more than bounds."
 
@@ -70,7 +70,7 @@ class Support(Constraint):
     def extra_repr(self) -> str:
         return self.link
 
-
+# %% ../../nbs/constraints/supports.ipynb #36d0c3f2
 def as_module(constraint: Any) -> Constraint:
     "The module that stands for `constraint` in a model."
     if isinstance(constraint, Constraint):

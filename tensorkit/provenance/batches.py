@@ -6,7 +6,7 @@
 __all__ = ['NOT_DATA', 'is_dataset', 'Labelled', 'LabelledDataset', 'LabelledStream', 'SizedLabelledStream', 'label_dataset',
            'LabelledCollate', 'label_loader']
 
-# %% ../../nbs/provenance/batches.ipynb #e0fcb9d2
+# %% ../../nbs/provenance/batches.ipynb #f8407051
 import copy
 import enum
 import inspect
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..base.nested import map_leaves
+from ..base.nested import leaves, map_leaves
 from ..base.torch_internals import KEPT_ITERATOR
 from .labels import Labels, as_labels
 from .subclass import ProvenanceTensor
@@ -65,7 +65,7 @@ def is_dataset(leaf: Any) -> bool:
     is_array = any(hasattr(cls, name) for name in _SIGNS_OF_AN_ARRAY)
     return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not (is_array or isinstance(leaf, _NO_DATASETS))
 
-# %% ../../nbs/provenance/batches.ipynb #b0cf54b4
+# %% ../../nbs/provenance/batches.ipynb #c7ef1482
 class Labelled:
     "What both kinds of labelled dataset share."
 
@@ -88,7 +88,13 @@ class Labelled:
             return ProvenanceTensor(value, self.provenance)
         if isinstance(value, (Dataset, type(self.unlabelled))):
             return label_dataset(value, self.provenance)
-        return tuple(map(self._passed_on, value)) if type(value) is tuple else value
+        if isinstance(value, Iterator):
+            return map(self._passed_on, value)
+        sample = value[:1] if type(value) is list else value  # a list of a million file names is not searched
+        is_data = (Tensor, Dataset, type(self.unlabelled))
+        if any(isinstance(leaf, is_data) for _, leaf in leaves(sample, stop=is_data)):
+            return map_leaves(self._passed_on, value, stop=is_data)
+        return value
 
     def _label(self, item: Any) -> Any:
         return _label_item(item, self.provenance, "an item of a labelled dataset", _FOR_A_DATASET)

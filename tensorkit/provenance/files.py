@@ -24,7 +24,7 @@ from .ranks import PATIENCE, ask_ranks
 from .tags import route_of
 from .writes import write_labels
 
-# %% ../../nbs/provenance/files.ipynb #3aa2e15b
+# %% ../../nbs/provenance/files.ipynb #d9521691
 def _file(path: str | os.PathLike[str]) -> Path:
     is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
     return Path(path, "provenance.json") if is_folder else Path(path)
@@ -60,6 +60,10 @@ def _labels_on_all_ranks(tensors: dict[str, Tensor], timeout: float) -> dict[str
 
 
 def _write_atomically(file: Path, contents: bytes) -> None:
+    if file.suffix != ".json" and file.is_file() and file.stat().st_size:
+        with file.open("rb") as old:
+            if old.read(20) != contents[:20]:  # it may well be the weights
+                raise FileExistsError(f"{file} is not a provenance file, and would be lost; give another path")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"cannot write {file}: there is no folder {file.parent}")
     draft = file.with_name(f".{uuid.uuid4().hex}.tmp")

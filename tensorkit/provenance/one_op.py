@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Call', 'OneOp']
 
-# %% ../../nbs/provenance/one_op.ipynb #99710798
+# %% ../../nbs/provenance/one_op.ipynb #9c9ba77d
 import numbers
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,14 @@ from ..base.nested import leaves, map_leaves
 from ..base.scopes import current_mode, paused
 from ..base.switches import eager
 from ..base.tensors import storage_of
-from ..base.torch_internals import any_function_mode, buffers_of, children_of, overrides_off, version
+from tensorkit.base.torch_internals import (
+    any_function_mode,
+    buffers_of,
+    children_of,
+    never_compile,
+    overrides_off,
+    version,
+)
 from .context import Context, combine, unwatched
 from .declared import Found, LabelReader, gradients_of, hide, reveal
 from .flow import label_result
@@ -30,7 +38,7 @@ from .storage_labels import clock
 from .tags import add_labels, label_new
 from .writes import write_labels
 
-# %% ../../nbs/provenance/one_op.ipynb #1e80a513
+# %% ../../nbs/provenance/one_op.ipynb #72c14281
 def _labelled(result: Any, route: Route, operands: dict[int, Tensor], context: Context | None) -> Any:
     if result is None:
         return None
@@ -46,7 +54,13 @@ def _labelled(result: Any, route: Route, operands: dict[int, Tensor], context: C
 
 
 def _is_value(leaf: Any) -> bool:
-    return isinstance(leaf, numbers.Number) or (hasattr(leaf, "__array__") and not isinstance(leaf, Tensor))
+    "Whether `leaf` is a number or an array, or an object with a float or an array. Its integers are mostly sizes."
+    if isinstance(leaf, (Tensor, nn.Module)):
+        return False
+    held = [item for _, item in leaves(getattr(leaf, "__dict__", {})) if not isinstance(item, Tensor)]
+    return isinstance(leaf, numbers.Number) or any(
+        isinstance(item, float) or hasattr(item, "__array__") for item in (leaf, *held)
+    )
 
 # %% ../../nbs/provenance/one_op.ipynb #fe33b1f5
 class Call:
@@ -114,7 +128,7 @@ def _label_written(targets: dict[int, Any], route: Route, old: dict[int, Tensor]
         elif not (is_settled and getattr(tensor, "_tag", (None,))[0] is route.labels):
             write_labels(tensor, route)
 
-# %% ../../nbs/provenance/one_op.ipynb #af091243
+# %% ../../nbs/provenance/one_op.ipynb #05ae0dab
 class OneOp:
     "A function that runs as one op."
 
@@ -128,6 +142,11 @@ class OneOp:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fn, self.reads, self.writes)
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        "As a decorator, it also works on a method."
+        return self if instance is None else MethodType(self, instance)
+
+    @never_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         declared = Found(self.writes)
         count = len(declared)

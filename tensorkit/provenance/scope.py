@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['tracking']
 
-# %% ../../nbs/provenance/scope.ipynb #5485d4c4
+# %% ../../nbs/provenance/scope.ipynb #b28d95c9
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
 from .context import Place
+from .declared import Found
 from .escapes import Escape, EscapeError
 from .history import Step, trail
 from .holders import Holdings, holdings
 from .labels import Labels, as_labels
 from .mode import Recording
 from .ranks import PATIENCE, ask_ranks
+from .tags import route_of
 from .verdict import Check, Facts, judge
 from .workers import workers_heard
 
-# %% ../../nbs/provenance/scope.ipynb #04c9ad82
+# %% ../../nbs/provenance/scope.ipynb #5e302125
 _MOST_WARNINGS = 10  # for one line, which may see a new label at every step
 
 
@@ -32,6 +34,7 @@ def _shortest_trail(found: Holdings, labels: Iterable[Hashable]) -> list[Step]:
 
 def _checkable(x: object) -> Holdings:
     found = holdings(x)
+    found.routes += map(route_of, Found([x]).values())  # a module may keep a tensor that is no buffer
     if found.unseen or not found.routes:
         what = ", ".join(sorted(found.unseen)) or f"a {type(x).__name__} with no tensor"
         raise TypeError(f"check cannot see into {what}; pass tensors, a module or an optimiser")

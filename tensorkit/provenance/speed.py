@@ -19,7 +19,7 @@ from ..base.nested import leaves
 from .holders import WHOLE
 from .one_op import OneOp
 
-# %% ../../nbs/provenance/speed.ipynb #15fd5f48
+# %% ../../nbs/provenance/speed.ipynb #c7a1b97f
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -30,7 +30,8 @@ class OpaqueModule:
     one_op: OneOp
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.one_op(*args, **kwargs)
+        # One that the class has made by itself, as a slice of a `Sequential` is, is an ordinary module.
+        return getattr(self, "one_op", super().__call__)(*args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _twin, (self.one_op,)

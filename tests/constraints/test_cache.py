@@ -66,8 +66,8 @@ def grad_modes(model):
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert not model.rate.requires_grad
-            model.rate.zero_()
-            assert model.rate > 0
+            model.rate.fill_(0.25)
+            assert model.rate.item() == pytest.approx(0.25)
         model(X).backward()
 
 
@@ -93,7 +93,7 @@ def edits(model):
         lambda: setattr(model.raw_rate_constraint, "lower_bound", 0.1),
         lambda: model.load_state_dict(decay(0.5).state_dict()),
         lambda: setattr(model.raw_rate, "data", torch.tensor(1.0).double()),
-        lambda: nn.init.zeros_(model.rate),
+        lambda: nn.init.constant_(model.rate, 0.4),
         lambda: model.float().double(),
         lambda: model.requires_grad_(False),
         lambda: model.requires_grad_(True),

@@ -66,8 +66,8 @@ def test_an_optimiser_works_across_constraining_and_assignment():
 def test_freezing_and_editing_in_place():
     model = scale(Interval(0, 1, initial_value=0.5))
     model.raw_rate.requires_grad_(False)
-    nn.init.zeros_(model.rate)
-    assert not model.rate.requires_grad and model.rate.tolist() == [0.5, 0.5]
+    nn.init.constant_(model.rate, 0.25)
+    assert not model.rate.requires_grad and model.rate.tolist() == pytest.approx([0.25, 0.25])
 
 
 def test_tied_parameters_and_two_constraints_on_one_module():

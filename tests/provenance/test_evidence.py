@@ -436,3 +436,10 @@ def test_workers_from_before_the_scope_are_not_trusted():
     with tracking() as t:
         list(loader)
     assert escaped(t) == {"test"}
+
+
+def test_a_verdict_covers_a_plain_attribute():
+    model = nn.Linear(2, 1)
+    with tracking() as t:
+        model.mean = ones("test").mean()
+    assert t.check(model, "test").verdict == "tainted"

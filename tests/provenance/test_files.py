@@ -113,3 +113,10 @@ def test_a_failed_save_leaves_the_old_file(model, file, monkeypatch):
     with pytest.raises(TypeError, match=r"not the float 0\.5"):
         save_provenance(track_provenance(model, 0.5), file)
     assert file.read_bytes() == before and os.listdir(file.parent) == [file.name]
+
+
+def test_the_weights_are_not_overwritten(model, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    with pytest.raises(FileExistsError, match="not a provenance file"):
+        save_provenance(model, tmp_path / "model.pt")
+    assert save_provenance(model, tmp_path / "labels") == save_provenance(model, tmp_path / "labels")

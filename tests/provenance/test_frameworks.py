@@ -66,6 +66,8 @@ def test_the_datasets_library():
     table = datasets.Dataset.from_dict({"ids": [[1, 2], [3, 4]]})
     with pytest.raises(TypeError, match="label its DataLoader"):
         track_provenance(table, "a")[0]
+    labelled = track_provenance(table.with_format("torch"), "a")
+    assert get_provenance(labelled.train_test_split(0.5)["test"][0]) == get_provenance(next(labelled.iter(2))) == {"a"}
     for dataset in (table.with_format("torch"), table.to_iterable_dataset().with_format("torch")):
         shuffled = track_provenance(dataset, "a").shuffle(seed=0)
         assert [get_provenance(batch) for batch in DataLoader(shuffled, 2)] == [{"a"}]

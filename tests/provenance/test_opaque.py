@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pickle
 import random
+import types
 import warnings
 import weakref
 
@@ -319,3 +320,20 @@ def test_old_gradients_are_freed_inside_the_call():
         fast(ones(label))
         old.append(weakref.ref(model.weight.grad))
     assert "c" in labels(model.weight.grad)
+
+
+def test_methods_slices_and_compiling_from_outside():
+    class Doubler(nn.Module):
+        @opaque
+        def forward(self, x):
+            return 2 * x
+
+    model = opaque(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    for function in (Doubler(), model[:1], torch.compile(lambda x: model(x), backend="eager")):
+        assert [labels(function(ones(label))) for label in "abc"] == [{"a"}, {"b"}, {"c"}]
+
+
+def test_a_float_in_a_returned_object_is_an_escape():
+    with tracking() as t:
+        opaque(lambda x: types.SimpleNamespace(loss=x.mean(), score=x.mean().item()))(ones("test"))
+    assert [escape.op for escape in t.escapes] == ["opaque"]

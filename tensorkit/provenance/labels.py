@@ -22,7 +22,7 @@ def _types_of(label: Any) -> object:
         return frozenset((item, _types_of(item)) for item in label)
     return type(label)
 
-# %% ../../nbs/provenance/labels.ipynb #b23d97b9
+# %% ../../nbs/provenance/labels.ipynb #565b8475
 PAGE_SIZE = 1024
 lock = threading.RLock()  # for all changes to shared labels
 if hasattr(os, "register_at_fork"):  # a DataLoader worker must not inherit it held
@@ -67,8 +67,8 @@ class _Index:
                 else:
                     self.places.pop(label, None)
             self.forgotten += len(labels)
-            if self.forgotten > len(self.places):  # a dict gives no memory back until it is built again
-                self.places, self.forgotten = dict(self.places.items()), 0
+            if self.forgotten > len(self.places):  # a dict gives no memory back until it is copied
+                self.places, self.forgotten = self.places.copy(), 0
 
 
 _index = _Index()

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['undeclared', 'handle', 'torch_function', 'TrackingMode', 'Recording']
 
-# %% ../../nbs/provenance/mode.ipynb #f62c1e9d
+# %% ../../nbs/provenance/mode.ipynb #7834fef3
+import os
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
@@ -72,8 +73,10 @@ def _warn_once(compiler: Any) -> None:
         message = f"torch.compile runs eagerly on tracked tensors and inside tracking(); {_USE_OPAQUE}"
         warnings.warn_explicit(message, UserWarning, *caller_line())
 
-# %% ../../nbs/provenance/mode.ipynb #fcb965d7
+# %% ../../nbs/provenance/mode.ipynb #924ea73b
 undeclared: dict[int, Labels] = {}  # for each thread that is inside an opaque function
+if hasattr(os, "register_at_fork"):  # a worker that starts inside one is not inside it
+    os.register_at_fork(after_in_child=undeclared.clear)
 
 
 @never_compile

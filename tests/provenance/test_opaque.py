@@ -337,3 +337,9 @@ def test_a_float_in_a_returned_object_is_an_escape():
     with tracking() as t:
         opaque(lambda x: types.SimpleNamespace(loss=x.mean(), score=x.mean().item()))(ones("test"))
     assert [escape.op for escape in t.escapes] == ["opaque"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_opaque_collator_in_a_worker_that_starts_inside_an_opaque_call():
+    loader = DataLoader([ones("sample")], collate_fn=opaque(torch.stack), num_workers=1, multiprocessing_context="fork")
+    assert labels(opaque(lambda: sum(loader))()) == {"sample"}

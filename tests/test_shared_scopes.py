@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,7 +90,9 @@ def test_closing_leaves_a_device_block_in_force(scope):
 
 
 @recorders
-def test_the_default_device_can_change_inside_a_scope(scope, x):
+def test_the_default_device_can_change_inside_a_scope(scope, x, monkeypatch):
+    # In torch 2.6, `get_default_device` raises for good once the default has been set to None.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     torch.set_default_device("cpu")
     with scope() as report:
         torch.set_default_device(None)

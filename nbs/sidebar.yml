@@ -71,31 +71,31 @@ website:
               - construct/fields.ipynb
           - section: Provenance
             contents:
-              - provenance/labels.ipynb
-              - provenance/history.ipynb
-              - provenance/storage_labels.ipynb
-              - provenance/tags.ipynb
-              - provenance/writes.ipynb
-              - provenance/ops.ipynb
-              - provenance/context.ipynb
-              - provenance/flow.ipynb
+              - provenance/state/labels.ipynb
+              - provenance/state/history.ipynb
+              - provenance/state/storages.ipynb
+              - provenance/state/tags.ipynb
+              - provenance/state/writes.ipynb
+              - provenance/following/ops.ipynb
+              - provenance/following/context.ipynb
+              - provenance/following/flow.ipynb
               - provenance/escapes.ipynb
-              - provenance/hooks.ipynb
-              - provenance/backward.ipynb
-              - provenance/stand_ins.ipynb
-              - provenance/mode.ipynb
-              - provenance/fast_path.ipynb
-              - provenance/optimisers.ipynb
-              - provenance/declared.ipynb
-              - provenance/journal.ipynb
-              - provenance/one_op.ipynb
+              - provenance/following/hooks.ipynb
+              - provenance/following/backward.ipynb
+              - provenance/following/unreported.ipynb
+              - provenance/following/mode.ipynb
+              - provenance/following/fast_path.ipynb
+              - provenance/one_op/optimisers.ipynb
+              - provenance/one_op/declared.ipynb
+              - provenance/one_op/journal.ipynb
+              - provenance/one_op/calls.ipynb
               - provenance/stored.ipynb
-              - provenance/batches.ipynb
-              - provenance/holders.ipynb
-              - provenance/workers.ipynb
-              - provenance/ranks.ipynb
-              - provenance/verdict.ipynb
-              - provenance/file_format.ipynb
+              - provenance/reading/datasets.ipynb
+              - provenance/state/holders.ipynb
+              - provenance/following/workers.ipynb
+              - provenance/reading/ranks.ipynb
+              - provenance/reading/verdict.ipynb
+              - provenance/reading/file_format.ipynb
           - section: Constraints
             contents:
               - constraints/protocol.ipynb

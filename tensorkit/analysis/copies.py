@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.torch_internals import overrides_off
-from ..provenance.tags import plain_class, user_attributes
+from ..provenance.state.tags import plain_class, user_attributes
 
 # %% ../../nbs/analysis/copies.ipynb #899070dc
 def _running_accelerator() -> Any:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE', 'any_function_mode', 'function_modes',
-           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Function', 'COMPILED_NODE', 'active_compiler',
+           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILED_NODE', 'active_compiler',
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
            'NEXT_BATCH', 'KEPT_ITERATOR', 'START_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING',
            'CONVERT_MODULE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
@@ -83,7 +83,7 @@ engine_grad = _without_dispatch(torch.autograd.grad)
 BACKWARD_DISPATCHES = "has_torch_function" in torch.autograd.backward.__code__.co_names  # not in torch 2.6
 
 # %% ../../nbs/base/torch_internals.ipynb #4dbcee29
-Function = TypeVar("Function", bound=Callable[..., Any])
+Fn = TypeVar("Fn", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 
 
@@ -102,7 +102,7 @@ def _with_compiler_off(func: Callable[..., Any]) -> Any:
     return run
 
 
-def never_compile(func: Function) -> Function:
+def never_compile(func: Fn) -> Fn:
     "Make `torch.compile` break its graph at `func`, and run it and all that it calls eagerly."
     if hasattr(_frames, "set_code_exec_strategy"):
         skip = _frames._FrameAction.SKIP
@@ -116,7 +116,7 @@ def never_compile(func: Function) -> Function:
 COMPILED_NODE = "CompiledFunctionBackward"  # the backward pass of a whole compiled graph
 
 
-def skip_frame(func: Function, explanation: str) -> Function:
+def skip_frame(func: Fn, explanation: str) -> Fn:
     "Make `torch.compile` break its graph at `func` and run it eagerly, but stay on for what it calls."
     if hasattr(_frames, "set_code_exec_strategy"):
         strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)

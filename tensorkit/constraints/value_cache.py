@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..base.torch_internals import autograd_modes, buffers_of, in_transform, version
 from .numbers import is_sharded
-from .values import Edits, Source, with_source
+from .values import Edits, ValueSource, with_source
 
 # %% ../../nbs/constraints/value_cache.ipynb #8605a262
 class _Steps:
@@ -85,7 +85,7 @@ def _editable(raw: Tensor, constraint: Any, name: str, edits: Edits) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             return _editable(raw, constraint, name, edits)
     value = compute(raw, constraint)
-    return with_source(value, Source(value, raw, constraint, name, edits))
+    return with_source(value, ValueSource(value, raw, constraint, name, edits))
 
 
 def _new_entry(read: Callable[[], Tensor], raw: Tensor, constraint: nn.Module, modes: object, forget: object) -> _Entry:

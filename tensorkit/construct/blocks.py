@@ -16,7 +16,7 @@ from ..base.torch_internals import innermost, overrides_off, sparse_entries
 from .allocation import allocate, check_size
 from .casts import BLOCK, Cast, check_array, fill, is_safe
 from .dtypes import Array, limits, torch_dtype, wrap
-from .errors import Place, Unfit, path_in
+from .errors import Position, Unfit, path_in
 from .plans import array_dtype
 from .request import Request
 from .sources import Entries, summed
@@ -56,7 +56,7 @@ def why_not_shared(array: Array) -> str | None:
     return None
 
 # %% ../../nbs/construct/blocks.ipynb #0e28235f
-def fill_array(array: Array, request: Request, place: Place) -> Filled:
+def fill_array(array: Array, request: Request, place: Position) -> Filled:
     "A tensor from an array of numbers, which may be masked."
     if type(array) is not np.ndarray and not np.ma.is_masked(array):
         array = np.asarray(array)
@@ -77,7 +77,7 @@ def fill_array(array: Array, request: Request, place: Place) -> Filled:
     return Filled(wrap(out, dtype), True)
 
 # %% ../../nbs/construct/blocks.ipynb #cbec3313
-def fill_entries(entries: Entries, request: Request, place: Place) -> Filled:
+def fill_entries(entries: Entries, request: Request, place: Position) -> Filled:
     "A coalesced COO tensor."
     own = array_dtype(entries.dtype, request, place)
     dtype = request.dtype_for(own) or own
@@ -136,7 +136,7 @@ def cast_tensor(tensor: Tensor, cast: Cast, device: torch.device | None, offset:
     return tensor.to(cast.dtype)
 
 
-def fill_tensor(tensor: Tensor, request: Request, place: Place) -> Filled:
+def fill_tensor(tensor: Tensor, request: Request, place: Position) -> Filled:
     dtype = request.dtype_for(tensor.dtype)
     if dtype is None or dtype is tensor.dtype:
         return Filled(tensor, False, has_device=True)

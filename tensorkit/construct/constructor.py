@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import Place
+from .errors import Position
 from .request import Request, make_request
 from .stages import convert
 
-_NO_KEYWORDS, _THE_DATA = Request(), Place()
+_NO_KEYWORDS, _THE_DATA = Request(), Position()
 
 # %% ../../nbs/construct/constructor.ipynb #c3327a44
 def tensor(

@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..base.nested import Path, contents, leaves
-from .errors import Place
+from .errors import Position
 from .request import pad_number
 from .scalars import is_scalar_type, types_in
 
@@ -22,8 +22,8 @@ def field_name(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def field_place(path: Path) -> Place:
-    return Place(f"field {field_name(path)!r}" if path else "the batch", "sample")
+def field_place(path: Path) -> Position:
+    return Position(f"field {field_name(path)!r}" if path else "the batch", "sample")
 
 
 def _suggestion(name: Any, known: Sequence[Any]) -> str:

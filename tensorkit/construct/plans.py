@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .allocation import check_size
 from .dtypes import Array, promote_items, torch_dtype
-from .errors import Place
+from .errors import Position
 from .request import Request
 from .scalars import Kinds, pack, recipe_for, types_in
 from .shapes import Shape
@@ -28,7 +28,7 @@ from .sources import Entries
 class Plan:
     "The shape, the dtypes and the pieces of some nested data."
 
-    def __init__(self, request: Request, place: Place) -> None:
+    def __init__(self, request: Request, place: Position) -> None:
         self.request, self.place = request, place
         self.shape = Shape(place, may_be_ragged=request.pad is not None)
         self.pieces: list[tuple[Any, int]] = []  # each with its number of values
@@ -55,7 +55,7 @@ def add_scalars(plan: Plan, items: Sequence[Any], depth: int, kinds: Kinds | Non
     plan.add(pack(items, recipe, plan.request.dtype), len(items), recipe.dtypes)
 
 # %% ../../nbs/construct/plans.ipynb #46354fd4
-def array_dtype(dtype: np.dtype[Any], request: Request, place: Place) -> torch.dtype:
+def array_dtype(dtype: np.dtype[Any], request: Request, place: Position) -> torch.dtype:
     "The dtype that numbers of this NumPy dtype ask for."
     found = torch_dtype(dtype) or request.dtype or (request.floats if dtype.kind == "f" else None)
     if found is None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import Array
-from .errors import Place
+from .errors import Position
 
 # %% ../../nbs/construct/shapes.ipynb #a56b8118
 MAX_DEPTH = 64
@@ -53,7 +53,7 @@ def real_places(lengths: Sequence[Array], sizes: Sequence[int], side: str) -> Ar
 class Shape:
     "The shape of nested data, as far as it has been seen."
 
-    def __init__(self, place: Place, may_be_ragged: bool) -> None:
+    def __init__(self, place: Position, may_be_ragged: bool) -> None:
         self.place, self.may_be_ragged = place, may_be_ragged
         self.is_ragged = False
         self.longest: dict[int, int] = {}  # these three are by depth

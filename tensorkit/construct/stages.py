@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from .blocks import Filled, fill_array, fill_entries, fill_tensor
-from .columns import Column, Table
+from .columns import Frame, FrameColumn
 from .dtypes import is_numeric
-from .errors import Place, column_place, not_numeric
+from .errors import Position, column_place, not_numeric
 from .fast_lists import fill_regular
 from .filling import fill_plan, fill_table
 from .placement import place
@@ -27,7 +27,7 @@ from .sources import Entries, recognise
 from .traversal import add_form, add_items, plan_table
 
 # %% ../../nbs/construct/stages.ipynb #9a1eeb56
-def _from_python(data: Any, request: Request, where: Place) -> Filled:
+def _from_python(data: Any, request: Request, where: Position) -> Filled:
     request.allow_copy("Python objects have no block of numbers in memory")
     if (filled := fill_regular(data, request)) is not None:
         return filled
@@ -36,19 +36,19 @@ def _from_python(data: Any, request: Request, where: Place) -> Filled:
     return fill_plan(plan)
 
 # %% ../../nbs/construct/stages.ipynb #9993d214
-def _from_form(form: Any, request: Request, where: Place) -> Filled:
+def _from_form(form: Any, request: Request, where: Position) -> Filled:
     if isinstance(form, np.ndarray) and is_numeric(form.dtype):
         return fill_array(form, request, where)
     if isinstance(form, Tensor) and (request.pad is None or not form.is_nested):
         return fill_tensor(form, request, where)
     if isinstance(form, Entries):
         return fill_entries(form, request, where)
-    if isinstance(form, Table):
+    if isinstance(form, Frame):
         request.allow_copy("a table's columns must be gathered into one block")
         return fill_table(plan_table(form, request), request)
-    is_column = isinstance(form, Column)
+    is_column = isinstance(form, FrameColumn)
     request.allow_copy("a column's memory belongs to its table" if is_column else "it is not one block of numbers")
-    plan = Plan(request, column_place(form.name) if is_column and where == Place() else where)
+    plan = Plan(request, column_place(form.name) if is_column and where == Position() else where)
     add_form(plan, form, 0)
     return fill_plan(plan)
 
@@ -56,7 +56,7 @@ def _from_form(form: Any, request: Request, where: Place) -> Filled:
 _PYTHON = frozenset([list, tuple, float, int, bool])
 
 
-def _read(data: Any, request: Request, where: Place) -> Filled:
+def _read(data: Any, request: Request, where: Position) -> Filled:
     if type(data) in _PYTHON:
         return _from_python(data, request, where)
     source = recognise(data, request)
@@ -73,7 +73,7 @@ def _read(data: Any, request: Request, where: Place) -> Filled:
     return Filled(filled.tensor, filled.is_copy or source.is_copy, filled.has_device and not is_borrowed_host_memory)
 
 
-def convert(data: Any, request: Request, where: Place) -> Tensor:
+def convert(data: Any, request: Request, where: Position) -> Tensor:
     "A tensor from any data."
     if request.requires_grad is None:
         return place(_read(data, request, where), request, data)

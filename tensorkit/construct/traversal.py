@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from .allocation import check_size
-from .columns import Column, Table
+from .columns import Frame, FrameColumn
 from .dtypes import Array, is_numeric, promote_columns
-from .errors import Place, column_place, find_culprit, not_numeric, path_in
+from .errors import Position, column_place, find_culprit, not_numeric, path_in
 from .plans import Plan, add_arrays, add_entries, add_mixture, add_scalars, add_tensors, array_dtype
 from .request import Request
 from .scalars import is_missing_type, is_scalar_type, pack_flags, types_in
@@ -170,7 +170,7 @@ def is_gap(item: Any) -> bool:
     return is_missing_type(type(item)) or (isinstance(item, float) and item != item)  # pandas marks gaps with NaN
 
 
-def _column_values(column: Column) -> Array:
+def _column_values(column: FrameColumn) -> Array:
     "All of a column. If its rows are lists, each gap becomes as large as the largest."
     values = column.rows()
     first = next((row for row in values if not is_gap(row)), None) if values.dtype == object else None
@@ -183,14 +183,14 @@ def _column_values(column: Column) -> Array:
 
 # %% ../../nbs/construct/traversal.ipynb #5cc5de46
 class TablePlan(NamedTuple):
-    table: Table
+    table: Frame
     odd: dict[int, Plan]  # by position
     shape: tuple[int, ...]
     own_dtype: torch.dtype
     devices: set[torch.device]
 
 
-def _cell_shape(table: Table, odd: dict[int, Plan], request: Request) -> tuple[int, ...]:
+def _cell_shape(table: Frame, odd: dict[int, Plan], request: Request) -> tuple[int, ...]:
     "The shape of what each row has in each column."
     shapes = {position: plan.shape.sizes for position, plan in odd.items()}
     if len(odd) < len(table.names):
@@ -203,8 +203,8 @@ def _cell_shape(table: Table, odd: dict[int, Plan], request: Request) -> tuple[i
     return tuple(map(max, zip(*shapes.values(), strict=True)))[1:]
 
 # %% ../../nbs/construct/traversal.ipynb #f2c1dace
-def plan_table(table: Table, request: Request) -> TablePlan:
-    dtypes = {array_dtype(panel.dtype, request, Place("the table")) for panel in table.panels}
+def plan_table(table: Frame, request: Request) -> TablePlan:
+    dtypes = {array_dtype(panel.dtype, request, Position("the table")) for panel in table.panels}
     odd = {}
     for position, column in table.columns.items():
         start = column.rows(0, 1)
@@ -226,13 +226,13 @@ def add_form(plan: Plan, form: Any, depth: int) -> None:
         _add_iterable(plan, form, depth)
     elif isinstance(form, Entries):
         add_entries(plan, form, depth)
-    elif isinstance(form, Table):
+    elif isinstance(form, Frame):
         table = plan_table(form, plan.request)
         plan.devices |= table.devices
         plan.shape.add_blocks(depth, table.shape)
         plan.add(table, math.prod(table.shape), {table.own_dtype})
     else:
-        array = _column_values(form) if isinstance(form, Column) else form
+        array = _column_values(form) if isinstance(form, FrameColumn) else form
         if is_numeric(array.dtype):
             add_arrays(plan, [array if np.ma.is_masked(array) else np.asarray(array)], depth, {array.dtype})
         else:

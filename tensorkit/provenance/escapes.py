@@ -16,9 +16,9 @@ from torch import Tensor
 from ..base.frames import show_line
 from ..base.tensors import find_tensors
 from ..base.torch_internals import FIND_NODE, VALIDATE_SAMPLE, overrides_off
-from .context import Place
-from .labels import NO_LABELS, Labels, show_labels, union
-from .ops import Op
+from .following.context import Site
+from .following.ops import Op
+from .state.labels import NO_LABELS, Labels, show_labels, union
 
 # %% ../../nbs/provenance/escapes.ipynb #a54ece29
 @dataclass(unsafe_hash=True)
@@ -50,20 +50,20 @@ class EscapeError(RuntimeError):
     """
 
 # %% ../../nbs/provenance/escapes.ipynb #9a93ce99
-class EscapeLog(dict[Place, tuple[Labels, int]]):
+class EscapeLog(dict[Site, tuple[Labels, int]]):
     "For each place, the labels that have escaped and the number of times."
 
-    def add(self, place: Place, labels: Labels, count: int) -> bool:
+    def add(self, place: Site, labels: Labels, count: int) -> bool:
         "Note an escape, and say whether any of its labels is new to that place."
         known, times = self.get(place, (NO_LABELS, 0))
         self[place] = union(known, labels), times + count
         return self[place][0] is not known
 
-    def entries(self) -> list[tuple[Place, frozenset[Any], int]]:
+    def entries(self) -> list[tuple[Site, frozenset[Any], int]]:
         "The log in a form that another process can read."
         return [(place, frozenset(labels), count) for place, (labels, count) in list(self.items())]
 
-    def take(self) -> list[tuple[Place, frozenset[Any], int]]:
+    def take(self) -> list[tuple[Site, frozenset[Any], int]]:
         entries = self.entries()
         self.clear()
         return entries

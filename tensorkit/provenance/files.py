@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from ..base.frames import caller_line
 from ..base.torch_internals import unsaved_buffers
-from .file_format import MOST_BYTES, Entry, decode, encode, fingerprint
-from .history import Route
-from .labels import as_labels
-from .ranks import PATIENCE, ask_ranks
-from .tags import route_of
-from .writes import write_labels
+from .reading.file_format import MOST_BYTES, Entry, decode, encode, fingerprint
+from .reading.ranks import PATIENCE, ask_ranks
+from .state.history import Route
+from .state.labels import as_labels
+from .state.tags import route_of
+from .state.writes import write_labels
 
 # %% ../../nbs/provenance/files.ipynb #d9521691
 def _file(path: str | os.PathLike[str]) -> Path:

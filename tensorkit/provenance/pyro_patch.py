@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..base.nested import map_leaves
 from .functions import detach_provenance, origin_of
-from .holders import holdings
+from .state.holders import holdings
 from .subclass import ProvenanceTensor
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #f15a4faa

@@ -11,17 +11,17 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
-from .context import Place
-from .declared import Found
 from .escapes import Escape, EscapeError
-from .history import Step, trail
-from .holders import Holdings, holdings
-from .labels import Labels, as_labels
-from .mode import Recording
-from .ranks import PATIENCE, ask_ranks
-from .tags import route_of
-from .verdict import Check, Facts, judge
-from .workers import workers_heard
+from .following.context import Site
+from .following.mode import Recording
+from .following.workers import workers_heard
+from .one_op.declared import Found
+from .reading.ranks import PATIENCE, ask_ranks
+from .reading.verdict import Check, Facts, judge
+from .state.history import Step, trail
+from .state.holders import Holdings, holdings
+from .state.labels import Labels, as_labels
+from .state.tags import route_of
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
 OnEscape = Literal["record", "warn", "raise"]
@@ -73,9 +73,9 @@ class tracking(Recording):
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
-        self._warnings: Counter[Place] = Counter()
+        self._warnings: Counter[Site] = Counter()
 
-    def report(self, place: Place, labels: Labels, count: int) -> None:
+    def report(self, place: Site, labels: Labels, count: int) -> None:
         is_news = self.log.add(place, labels, count)
         if self.on_escape == "raise":
             escape = Escape(place.op, frozenset(labels), place.filename, place.lineno)

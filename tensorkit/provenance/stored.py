@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import overrides_off
-from .history import Route
-from .labels import as_labels
-from .tags import add_labels, plain_class, route_of, untracked_alias, user_attributes
+from .state.history import Route
+from .state.labels import as_labels
+from .state.tags import add_labels, plain_class, route_of, untracked_alias, user_attributes
 
 # %% ../../nbs/provenance/stored.ipynb #6bf066bf
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:

@@ -13,11 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from ..base.torch_internals import any_function_mode, graph_alias, overrides_off, subclasses_off
-from .labels import as_labels, show_labels
-from .mode import torch_function
-from .optimisers import follow_optimisers
+from .following.mode import torch_function
+from .one_op.optimisers import follow_optimisers
+from .state.labels import as_labels, show_labels
+from tensorkit.provenance.state.tags import (
+    Tracked,
+    add_labels,
+    route_of,
+    tracked_alias,
+    untracked_alias,
+    user_attributes,
+)
 from .stored import deepcopy_tracked, reduce_tracked
-from .tags import Tracked, add_labels, route_of, tracked_alias, untracked_alias, user_attributes
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
 _GRAD: Any = Tensor.grad

@@ -24,7 +24,7 @@ from .exactness import took_another_path, unheard, usual_formulas
 from .findings import origin_here
 from .moves import DEVICES, Move, move_in, remedy_for, settle
 from .operators import Operators
-from .pretend import is_pretend, stand_ins, translate
+from .pretend import for_the_cpu, is_pretend, stand_ins
 from .residency import Hint, Mark, Side
 from .rules import GIVE_LENGTHS, rules_for
 from .visits import Visit, Visits, Watch
@@ -159,7 +159,7 @@ def _call(mode: Visits, func: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     is_pinned = name in ("pin_memory", "is_pinned") and mode.scopes[-1].residency.mark(args[0]) is Hint.PINNED
     if is_pinned:
         return args[0] if name == "pin_memory" else True
-    pretended = translate(name, (func, args, kwargs))
+    pretended = for_the_cpu(name, (func, args, kwargs))
     pins = pretended is not None and (name == "pin_memory" or kwargs.get("pin_memory"))
     func, args, kwargs = pretended or (func, args, kwargs)
     result = func(*args, **kwargs)

@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from ...base.frames import caller_line, show_line, torch_callers
 from ...base.tensors import find_tensors, graph_leaves, graph_nodes, storage_of
 from ...base.torch_internals import in_custom_forward, never_compile, overrides_off
-from ...provenance.backward import BACKWARD_PASSES
-from ...provenance.flow import Flow
-from ...provenance.history import Route
-from ...provenance.labels import NO_LABELS, union
-from ...provenance.ops import Kind, describe
-from ...provenance.tags import add_labels
-from ...provenance.writes import write_labels
+from ...provenance.following.backward import BACKWARD_PASSES
+from ...provenance.following.flow import Flow
+from ...provenance.following.ops import Kind, describe
+from ...provenance.state.history import Route
+from ...provenance.state.labels import NO_LABELS, union
+from ...provenance.state.tags import add_labels
+from ...provenance.state.writes import write_labels
 
 # %% ../../../nbs/analysis/dependence/gradients.ipynb #593409b4
 def _is_custom(node: Any) -> bool:

@@ -21,9 +21,9 @@ from ...base.frames import caller_line
 from ...base.tensors import graph_leaves, held_tensors, tensors_in
 from ...provenance.escapes import Escape
 from ...provenance.functions import detach_provenance, get_provenance, track_provenance
-from ...provenance.history import Route
-from ...provenance.holders import holdings
-from ...provenance.tags import add_labels
+from ...provenance.state.history import Route
+from ...provenance.state.holders import holdings
+from ...provenance.state.tags import add_labels
 
 # %% ../../../nbs/analysis/dependence/trace.ipynb #51e1f334
 def _holds_data(value: Any) -> bool:

@@ -17,7 +17,7 @@ from ..comparison import FLOAT32_EPS, is_inexact
 from ...base.nested import map_leaves
 from ...base.tensors import find_tensors
 from ...base.torch_internals import never_compile
-from ...provenance.ops import Kind, describe
+from ...provenance.following.ops import Kind, describe
 
 # %% ../../../nbs/analysis/probing/rounding.ipynb #a9d1d447
 class Precision(TorchFunctionMode):

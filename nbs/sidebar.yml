@@ -46,8 +46,13 @@ website:
               - base/frames.ipynb
               - base/nested.ipynb
               - base/tensors.ipynb
+              - base/walking.ipynb
+              - base/subclasses.ipynb
               - base/switches.ipynb
+              - base/patches.ipynb
+              - base/autograd.ipynb
               - base/scopes.ipynb
+              - base/reports.ipynb
               - base/display.ipynb
               - base/optional.ipynb
           - section: Tensors
@@ -75,27 +80,30 @@ website:
               - provenance/state/history.ipynb
               - provenance/state/storages.ipynb
               - provenance/state/tags.ipynb
+              - provenance/state/aliases.ipynb
               - provenance/state/writes.ipynb
+              - provenance/state/holders.ipynb
+              - provenance/state/hiding.ipynb
               - provenance/following/ops.ipynb
               - provenance/following/context.ipynb
               - provenance/following/flow.ipynb
-              - provenance/escapes.ipynb
+              - provenance/following/leaving.ipynb
               - provenance/following/hooks.ipynb
               - provenance/following/backward.ipynb
               - provenance/following/unreported.ipynb
-              - provenance/following/mode.ipynb
               - provenance/following/fast_path.ipynb
+              - provenance/following/mode.ipynb
+              - provenance/following/workers.ipynb
               - provenance/one_op/optimisers.ipynb
               - provenance/one_op/declared.ipynb
               - provenance/one_op/journal.ipynb
               - provenance/one_op/calls.ipynb
-              - provenance/stored.ipynb
               - provenance/reading/datasets.ipynb
-              - provenance/state/holders.ipynb
-              - provenance/following/workers.ipynb
               - provenance/reading/ranks.ipynb
               - provenance/reading/verdict.ipynb
               - provenance/reading/file_format.ipynb
+              - provenance/escapes.ipynb
+              - provenance/stored.ipynb
           - section: Constraints
             contents:
               - constraints/protocol.ipynb

@@ -28,7 +28,7 @@ def test_a_class_shows_as_a_class_and_an_internal_name_not_at_all():
 
 def test_a_class_shows_the_methods_that_have_parameter_comments():
     page = Renderer(tensorkit.tracking)._repr_markdown_()
-    assert "### tracking.why {#tracking.why}" in page and "| `label` | One of its labels |" in page
+    assert "### tracking.why {#tracking.why}" in page and "| `label` | One of its labels, or" in page
 
 
 def test_the_sidebar_lists_every_page_once():

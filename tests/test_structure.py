@@ -2,13 +2,17 @@
 
 import ast
 import graphlib
+import importlib
+import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 import tensorkit
+from tensorkit.base.patches import PATCHES
 
 PACKAGE = Path(tensorkit.__file__).parent
 MODULES = {
@@ -53,6 +57,89 @@ def test_each_stage_of_the_constructor_imports_only_earlier_ones():
     assert set(order) == {module for module in MODULES if module.startswith("construct.")}
     for position, module in enumerate(order):
         assert imported_by(module).isdisjoint(order[position:]), module
+
+
+def test_each_layer_of_provenance_imports_only_earlier_ones():
+    layers = ["state", "following", "one_op", "reading"]
+
+    def height(module):
+        _, *folder, _ = module.split(".")
+        return layers.index(folder[0]) if folder else len(layers)
+
+    for module in (name for name in MODULES if name.startswith("provenance.")):
+        below = [name for name in imported_by(module) if name.startswith("provenance.")]
+        assert all(height(name) <= height(module) for name in below), module
+
+
+def test_only_state_and_the_fast_path_know_how_a_label_is_carried():
+    def knows(module):
+        # A constrained module and its values change class for reasons of their own.
+        words = "_tag|_origin|plain_class" + ("" if module.startswith("constraints.") else "|__class__")
+        return re.search(rf"""[."']({words})\b""", MODULES[module])
+
+    outside = {module for module in filter(knows, MODULES) if not module.startswith("provenance.state.")}
+    assert outside == {"provenance.following.fast_path"}
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(name for source in MODULES.values() for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize(
+    ("sign", "home"),
+    [
+        (r"^    lineno: int", "base.frames"),
+        (r"new_class\(|\btype\([^()]+, \(", "base.subclasses"),
+        (r"def walk\(", "base.walking"),
+    ],
+)
+def test_there_is_one_of_each(sign, home):
+    assert [module for module, source in MODULES.items() if re.search(sign, source, re.MULTILINE)] == [home]
+
+
+def table_under(*headings):
+    """The rows of the contributing page's table with these headings."""
+    cells = json.loads((PACKAGE.parent / "nbs" / "contributing.ipynb").read_text(encoding="utf-8"))["cells"]
+    text = "\n\n".join("".join(cell["source"]) for cell in cells)
+    lines = text.split(f"| {' | '.join(headings)} |\n")[1].split("\n\n")[0].splitlines()[1:]
+    return [line.strip("| ").split(" | ") for line in lines]
+
+
+def quoted(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+def module_in(cell):
+    return quoted(cell)[0].replace("/", ".")
+
+
+def test_the_contributing_page_lists_each_module_in_its_folder():
+    listed = [f"{module_in(row[0])}.{name}" for row in table_under("Folder", "Its pages") for name in quoted(row[1])]
+    assert sorted(listed) == sorted(MODULES)
+
+
+def test_the_contributing_page_lists_each_patch():
+    homes = {
+        id(value): module
+        for module in MODULES
+        for name, value in vars(importlib.import_module(f"tensorkit.{module}")).items()
+        if f"\n{name} = Patch(" in MODULES[module]
+    }
+    rows = table_under("Where", "What is replaced", "How long")
+    listed = {(module_in(where), when): set(quoted(what)) for where, what, when in rows}
+    assert sorted(listed) == sorted((homes[id(patch)], patch.when) for patch in PATCHES)
+    for patch in (patch for patch in PATCHES if patch.makers):  # one is empty except on the oldest torch
+        assert listed[homes[id(patch)], patch.when] == {target.rpartition(".")[2] for target in patch.makers}
+
+
+def test_the_contributing_page_lists_each_module_with_other_lasting_state():
+    signs = (
+        r"^@Switch|^\w+(: .*)? = (threading\.|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes"
+        r"|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
+    )
+    stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}
+    assert {module_in(row[0]) for row in table_under("Where", "What", "How long")} == stateful
 
 
 def defined_names(tree):
@@ -121,18 +208,45 @@ def test_no_module_shares_a_public_name():
     assert not {name for module in MODULES for name in module.split(".")} & set(tensorkit.__all__)
 
 
+# Every attribute of torch's modules and of their classes is compared, so this does not rely on the registry.
+CHANGES = """
+    import sys
+    import torch
+    import torch.masked
+    from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+    classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
+    before = [(owner, dict(vars(owner))) for owner in modules + classes]
+
+    def changed():
+        return {
+            (id(owner), name)
+            for owner, old in before
+            for name, value in vars(owner).items()
+            if (value is not old[name] if name in old else isinstance(owner, type) and not name.startswith("__"))
+        }
+
+    import tensorkit
+    from tensorkit.base.patches import live_targets, locate
+"""
+
+
 def test_importing_patches_nothing_and_needs_no_optional_library(run_python):
-    printed = run_python("""
-        import sys
-        import torch
-        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+    ending = """
+    optional = "pandas polars pyarrow scipy PIL pyro gpytorch matplotlib nbdev fastcore torch._dynamo"
+    patched = [name for _, name in changed() if "safe_globals" not in name]  # `torch.load` is told of tracked tensors
+    print(patched, live_targets(), list(hooks), [name for name in optional.split() if name in sys.modules])
+    """
+    assert run_python(CHANGES + ending) == "[] [] [] []"
 
-        owners = [torch, torch.Tensor, torch.nn.Module, torch.autograd, torch._functorch.vmap]
-        before = [dict(vars(owner)) for owner in owners]
-        import tensorkit
 
-        changed = [k for owner, old in zip(owners, before) for k in old if vars(owner)[k] is not old[k]]
-        optional = "pandas polars pyarrow scipy PIL pyro gpytorch matplotlib nbdev fastcore torch._dynamo"
-        print(changed, list(hooks), [name for name in optional.split() if name in sys.modules])
-    """)
-    assert printed == "[] [] []"
+def test_that_comparison_sees_every_live_patch(run_python):
+    ending = """
+    with tensorkit.tracking(), tensorkit.find_syncs():
+        live, seen = live_targets(), changed()
+    known = [target for target in live if any(locate(target)[0] is owner for owner, _ in before)]
+    print(len(known) > 20, [target for target in known if (id(locate(target)[0]), locate(target)[1]) not in seen])
+    print([target for target in live if target not in known and not target.startswith("torch._dynamo")])
+    """
+    assert run_python(CHANGES + ending).splitlines() == ["True []", "[]"]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.torch_internals import overrides_off
-from ..provenance.state.tags import plain_class, user_attributes
+from ..provenance.state.aliases import dressed_as
 
 # %% ../../nbs/analysis/copies.ipynb #899070dc
 def _running_accelerator() -> Any:
@@ -69,9 +69,7 @@ def copy_tensor(tensor: Tensor, memo: dict[int, Any] | None = None) -> Tensor:
             is_dense = tensor.layout is torch.strided and not tensor.is_nested
             duplicate = copy.deepcopy(values, memo) if is_dense and memo is not None else values.clone()
             duplicate.requires_grad_(tensor.requires_grad)
-    duplicate.__class__ = plain_class(tensor)
-    vars(duplicate).update(user_attributes(tensor))
-    return duplicate
+    return dressed_as(duplicate, tensor)
 
 # %% ../../nbs/analysis/copies.ipynb #a3a665f5
 def copy_value(value: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .copies import copy_value
 from .dependence.findings import Dependencies
 from .dependence.names import named_inputs
-from .dependence.trace import Trace
+from .dependence.trace import Trace, report_on
 from .sandbox import Sandbox, module_behind, modules_near
 from ..base.nested import leaves, map_leaves
 from ..base.scopes import paused
@@ -60,7 +60,7 @@ def dependencies(
             # These names mean nothing to a scope of the caller's.
             with paused(TrackingMode), tracking() as scope, trace.finder:
                 result = fn(*args, **kwargs)
-            return trace.report(result, scope.escapes)
+            return report_on(trace, result, scope.escapes)
         finally:
             _trace.reset(token)
             trace.finder.restore_gradients()

@@ -11,7 +11,7 @@ import operator
 import sys
 import threading
 import warnings
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -24,7 +24,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from .copies import copy_tensor, copy_value, same_random_state
 from ..base.nested import leaves, map_leaves
-from ..base.switches import eager, replaced
+from ..base.patches import Patch
+from ..base.switches import eager
 from ..base.torch_internals import buffers_of, parameters_of, uncompiled, version
 
 # %% ../../nbs/analysis/sandbox.ipynb #8f3d28fc
@@ -57,16 +58,30 @@ def in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
     return lambda *args: hook(*args) if threading.get_ident() == thread else None
 
 
-def _before(owner: type, name: str, hook: Callable[[Any], None]) -> Any:
-    "A block in which `hook` gets the object each time that this thread calls its method `name`."
-    method, own_hook = getattr(owner, name), in_this_thread(hook)
+_listeners: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
 
-    @wraps(method)
-    def stand_in(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own_hook(self)
-        return method(self, *args, **kwargs)
 
-    return replaced(owner, name, stand_in)
+def _announce(name: str, method: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for listener in _listeners[name].copy():
+        listener(self)
+    return method(self, *args, **kwargs)
+
+
+_METHODS = ("nn.Module.train", "nn.Module.zero_grad", "optim.Optimizer.__init__", "optim.Optimizer.zero_grad")
+_methods_heard = Patch(
+    "During one run of an experiment", {f"torch.{name}": partial(_announce, name) for name in _METHODS}
+)
+
+
+@contextmanager
+def _before(method: str, hook: Callable[[Any], None]) -> Iterator[None]:
+    "A block in which `hook` gets the object each time that this thread calls one of the `_METHODS`."
+    _listeners[method].append(listener := in_this_thread(hook))
+    try:
+        with _methods_heard:
+            yield
+    finally:
+        _listeners[method].remove(listener)
 
 # %% ../../nbs/analysis/sandbox.ipynb #e862f5d5
 @contextmanager
@@ -81,8 +96,8 @@ def _older_optimisers_refused() -> Iterator[None]:
             )
 
     with (
-        _before(Optimizer, "__init__", made_here.append),
-        _before(Optimizer, "zero_grad", check),
+        _before("optim.Optimizer.__init__", made_here.append),
+        _before("optim.Optimizer.zero_grad", check),
         register_optimizer_step_pre_hook(in_this_thread(check)),
     ):
         yield
@@ -118,7 +133,7 @@ class Swap:
     def enclose(self, module: nn.Module) -> None:
         self._stand_in(module)
         while self.waiting:
-            self._swap_inside(self.waiting.popleft())
+            _swap_inside(self, self.waiting.popleft())
 
     def _empty_again(self) -> None:
         for container in filter(None, self.empty):
@@ -150,30 +165,32 @@ class Swap:
             return map_leaves(self._stand_in, value)
         return copy_value(value)
 
-    def _swap_inside(self, value: Any) -> None:
-        if isinstance(value, torch.jit.ScriptModule):  # it keeps its tables in C++
-            for table in (parameters_of(value), buffers_of(value)):
-                for name, tensor in table.items():
-                    self.undo.callback(table.__setitem__, name, tensor)
-                    table[name] = self._stand_in(tensor)
-            for child in value.children():
-                self._stand_in(child)
-            return
-        container: Any = vars(value) if isinstance(value, nn.Module) else value
-        self.undo.callback(_refill, container, _contents(container))
-        if not isinstance(container, set):
-            for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
-                if (stand_in := self._stand_in(item)) is not item:
-                    container[key] = stand_in
-        self._quieten(value)
+# %% ../../nbs/analysis/sandbox.ipynb #247b52cf
+def _swap_inside(swap: Swap, value: Any) -> None:
+    if isinstance(value, torch.jit.ScriptModule):  # it keeps its tables in C++
+        for table in (parameters_of(value), buffers_of(value)):
+            for name, tensor in table.items():
+                swap.undo.callback(table.__setitem__, name, tensor)
+                table[name] = swap._stand_in(tensor)
+        for child in value.children():
+            swap._stand_in(child)
+        return
+    container: Any = vars(value) if isinstance(value, nn.Module) else value
+    swap.undo.callback(_refill, container, _contents(container))
+    if not isinstance(container, set):
+        for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            if (stand_in := swap._stand_in(item)) is not item:
+                container[key] = stand_in
+    _quieten(swap, value)
 
-    def _quieten(self, value: Any) -> None:
-        "Keep two of torch's wrappers from reacting to the run."
-        if isinstance(value, nn.parallel.DistributedDataParallel):  # it would wait for the other ranks
-            vars(value)["forward"] = wraps(value.module.forward)(partial(value.module))
-        elif isinstance(value, nn.Module) and uncompiled(value) is not value:
-            self.undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*global hooks on modules")
+
+def _quieten(swap: Swap, value: Any) -> None:
+    "Keep two of torch's wrappers from reacting to the run."
+    if isinstance(value, nn.parallel.DistributedDataParallel):  # it would wait for the other ranks
+        vars(value)["forward"] = wraps(value.module.forward)(partial(value.module))
+    elif isinstance(value, nn.Module) and uncompiled(value) is not value:
+        swap.undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*global hooks on modules")
 
 # %% ../../nbs/analysis/sandbox.ipynb #8e3a67db
 _one_at_a_time = threading.RLock()
@@ -200,7 +217,7 @@ class Sandbox:
                 undo.enter_context(eager)
                 undo.enter_context(register_module_forward_pre_hook(in_this_thread(self._enclose)))
                 for method in ("zero_grad", "train"):
-                    undo.enter_context(_before(nn.Module, method, self._enclose))
+                    undo.enter_context(_before(f"nn.Module.{method}", self._enclose))
                 undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
                 sys.setrecursionlimit(sys.getrecursionlimit() * 3 // 2)
             yield

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['caller_line', 'caller_function', 'torch_callers', 'direct_caller', 'calling_frames', 'is_installed', 'is_users',
-           'users_line', 'show_line']
+           'users_line', 'Line', 'warn']
 
 # %% ../../nbs/base/frames.ipynb #d35f1214
 import re
 import sys
+import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
 from types import FrameType
@@ -105,10 +107,23 @@ def users_line() -> tuple[str, int] | None:
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 # %% ../../nbs/base/frames.ipynb #e120b190
-def show_line(filename: str, lineno: int) -> str:
-    "A place in the source, as a report prints it."
-    if filename.startswith("<ipython-input") or re.search(r"ipykernel_\d+[/\\]", filename):
-        return f"cell:{lineno}"
-    path = PurePath(filename)
-    _, installed, inside = path.as_posix().rpartition("-packages/")
-    return f"{inside if installed else path.name}:{lineno}"
+@dataclass(unsafe_hash=True)
+class Line:
+    "A line of a program. Whatever a report says of a line derives from this."
+
+    filename: str
+    lineno: int
+
+    @property
+    def where(self) -> str:
+        "The line as a report prints it."
+        if self.filename.startswith("<ipython-input") or re.search(r"ipykernel_\d+[/\\]", self.filename):
+            return f"cell:{self.lineno}"
+        path = PurePath(self.filename)
+        _, installed, inside = path.as_posix().rpartition("-packages/")
+        return f"{inside if installed else path.name}:{self.lineno}"
+
+# %% ../../nbs/base/frames.ipynb #8802bdca
+def warn(message: str) -> None:
+    "Give a `UserWarning` at the caller's line."
+    warnings.warn_explicit(message, UserWarning, *caller_line())

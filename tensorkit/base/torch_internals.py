@@ -6,7 +6,7 @@
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE', 'any_function_mode', 'function_modes',
            'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILED_NODE', 'active_compiler',
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
-           'NEXT_BATCH', 'KEPT_ITERATOR', 'START_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING',
+           'START_ITERATOR', 'NEXT_BATCH', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING',
            'CONVERT_MODULE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
            'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'skip_frame', 'never_trace',
            'graph_alias', 'view_base', 'version', 'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost',
@@ -15,7 +15,7 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE'
            'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
            'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
-# %% ../../nbs/base/torch_internals.ipynb #6a118496
+# %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils.data import DataLoader, dataloader
 
 # %% ../../nbs/base/torch_internals.ipynb #b4b10ae1
 subclasses_off: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
@@ -168,9 +167,8 @@ def version(tensor: Tensor) -> int:
         return 0
 
 # %% ../../nbs/base/torch_internals.ipynb #0f86eda3
-FOREACH_TYPES: list[list[type]] = [
-    importlib.import_module(name)._foreach_supported_types
-    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils")
+FOREACH_TYPES = [
+    f"{module}._foreach_supported_types" for module in ("torch.optim.optimizer", "torch.utils._foreach_utils")
 ]
 
 # %% ../../nbs/base/torch_internals.ipynb #7e97078e
@@ -185,7 +183,7 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 # %% ../../nbs/base/torch_internals.ipynb #304f62b4
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
-VMAP_EXIT = (torch._functorch.vmap, "_remove_batch_dim")
+VMAP_EXIT = "torch._functorch.vmap._remove_batch_dim"
 
 
 def in_dual_level() -> bool:
@@ -331,10 +329,10 @@ def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 # %% ../../nbs/base/torch_internals.ipynb #49da9268
-MAKE_ITERATOR = (DataLoader, "_get_iterator")
-NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
+MAKE_ITERATOR = "torch.utils.data.DataLoader._get_iterator"
+START_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter.__init__"
+NEXT_BATCH = "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"
 KEPT_ITERATOR = "_iterator"
-START_ITERATOR = (dataloader._BaseDataLoaderIter, "__init__")
 FETCH_BATCH = "_next_data"  # what `__next__` calls
 
 
@@ -349,7 +347,7 @@ def default_store() -> Any:
 # %% ../../nbs/base/torch_internals.ipynb #d404c38d
 PARSE_TO = "_parse_to"  # reads the arguments of `Module.to`
 FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._get_grad_fn_or_grad_acc")
-COPY_FOR_MASKING = "torch.masked.maskedtensor.core._preprocess_data"
+COPY_FOR_MASKING = "torch.masked.MaskedTensor._preprocess_data"  # clones the data and the mask
 CONVERT_MODULE = "torch.nn.modules.module._apply"
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"

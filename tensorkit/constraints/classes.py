@@ -87,7 +87,7 @@ class Interval(BoundedConstraint):
     def shown_bounds(self) -> tuple[Tensor, ...]:
         return self.exact_bounds()
 
-
+# %% ../../nbs/constraints/classes.ipynb #b4c6f624
 def _lerp_many(lower: Tensor, upper: Tensor, share: Tensor) -> Tensor:
     "`torch.lerp`. Its CPU kernel is vectorised only if at most one operand is a scalar, so one bound becomes a row."
     is_small = torch.compiler.is_compiling() or share.numel() < 2**15

@@ -9,12 +9,12 @@ __all__ = ['parts', 'broadcast', 'Constrained', 'restore_v2', 'switch']
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from types import new_class
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from ..base.subclasses import mixed_class
 from ..base.torch_internals import HookedModule, being_swapped, buffers_of, children_of, parameters_of
 from .loading import link_tag, translate
 from .names import live_modules, places_of
@@ -120,17 +120,11 @@ class Constrained(HookedModule):
         else:
             super().__setattr__(key, value)
 
-    def _tag_links(self) -> None:
-        "The tag is a buffer only so that loaders know its key. Whatever they put there is replaced."
-        for name in self.constrained_names:
-            raw, constraint = parts(self, name)
-            buffers_of(self)[f"raw_{name}_link"] = link_tag(constraint).to(raw.device)
-
     def around_conversion(self, convert: Callable[[], object]) -> None:
         was_meta = parameters_of(self)[f"raw_{self.constrained_names[0]}"].is_meta
         convert()
         if was_meta:
-            self._tag_links()
+            _tag_links(self)
 
     def after_saving(self, state: dict[str, Any], prefix: str, notes: dict[str, Any], keep_vars: bool) -> None:
         for name in self.constrained_names:
@@ -144,16 +138,7 @@ class Constrained(HookedModule):
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
     ) -> None:
-        tags = [f"{prefix}raw_{name}_link" for name in self.constrained_names]
-        for name in self.constrained_names:
-            translate(state, prefix, name, *parts(self, name), notes)
-        vars(self)["tensorkit_loading"] = True
-        try:
-            missing = load()
-        finally:
-            del vars(self)["tensorkit_loading"]
-        missing[:] = [key for key in missing if key not in tags]
-        self._tag_links()
+        _load(self, state, prefix, notes, load)
 
     def __prepare_scriptable__(self) -> None:
         raise TypeError(
@@ -170,6 +155,28 @@ class Constrained(HookedModule):
         for name in self.constrained_names:  # format 1 has no projections
             if not parts(self, name)[1].enforced and f"raw_{name}" not in projections_of(self):
                 add_projection(self, f"raw_{name}", parts(self, name)[1])
+
+# %% ../../nbs/constraints/constrained.ipynb #5a06036b
+def _tag_links(owner: Constrained) -> None:
+    "The tag is a buffer only so that loaders know its key. Whatever they put there is replaced."
+    for name in owner.constrained_names:
+        raw, constraint = parts(owner, name)
+        buffers_of(owner)[f"raw_{name}_link"] = link_tag(constraint).to(raw.device)
+
+
+def _load(
+    owner: Constrained, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
+) -> None:
+    tags = [f"{prefix}raw_{name}_link" for name in owner.constrained_names]
+    for name in owner.constrained_names:
+        translate(state, prefix, name, *parts(owner, name), notes)
+    vars(owner)["tensorkit_loading"] = True
+    try:
+        missing = load()
+    finally:
+        del vars(owner)["tensorkit_loading"]
+    missing[:] = [key for key in missing if key not in tags]
+    _tag_links(owner)
 
 # %% ../../nbs/constraints/constrained.ipynb #c570ee65
 def _value_property(name: str) -> property:
@@ -192,11 +199,9 @@ def _class_for(base: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]
     if not names:
         return base
     members: dict[str, Any] = {name: _value_property(name) for name in names}
-    members.update(unconstrained_class=base, constrained_names=names, __module__=base.__module__)
-    members.update(__qualname__=base.__qualname__, __doc__=base.__doc__)
     if issubclass(base, nn.ParameterList):
         members["__getitem__"] = _item
-    return new_class(base.__name__, (Constrained, base), exec_body=lambda body: body.update(members))
+    return mixed_class(Constrained, base, unconstrained_class=base, constrained_names=names, **members)  # type: ignore[no-any-return]
 
 
 def restore_v2(base: Any, names: tuple[str, ...]) -> nn.Module:

@@ -7,7 +7,6 @@ __all__ = ['check_value', 'Projection', 'projections_of', 'check_loading_v1', 'a
 
 # %% ../../nbs/constraints/projection.ipynb #048937a2
 import itertools
-import warnings
 import weakref
 from functools import cache
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..base.frames import caller_line
+from ..base.frames import warn
 from ..base.torch_internals import never_compile, overrides_off, parameters_of, remove_loading_hook
 from .loading import extra_keys
 from .numbers import is_sharded, replicated_like, to_host
@@ -87,8 +86,7 @@ def _watch_steps() -> "weakref.WeakSet[Projection]":
                 parameter = projection.parameters.get(projection.key)
                 if parameter is None:
                     projections.discard(projection)
-                    message = f"'{projection.key}' is no longer a parameter of its module, so its bounds no longer hold"
-                    warnings.warn_explicit(message, UserWarning, *caller_line())
+                    warn(f"'{projection.key}' is no longer a parameter of its module, so its bounds no longer hold")
                 elif id(parameter) in held:
                     projection.clamp(parameter)
 

@@ -108,48 +108,11 @@ class CheckedBounds(HookedModule):
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.promote_types(*dtypes)
         devices = [bound.device for bound in given if not bound.is_cpu] or [b.device for b in given]
         self._format = 1  # of the attributes that pickle stores
-        self._set_bounds(lower_bound, upper_bound, dtype, devices[0] if devices else default_device() or _CPU)
+        _set_bounds(self, lower_bound, upper_bound, dtype, devices[0] if devices else default_device() or _CPU)
 
     def kind_fault(self, lower: Tensor, upper: Tensor) -> str | None:
         "Why this class cannot have these bounds, though another could."
         return None
-
-    def _validate(self, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> dict[torch.dtype, str]:
-        "The verdicts for buffers of `dtype`: the fault, if any, with a raw value of each dtype."
-        if lower.is_meta or upper.is_meta:
-            return {}
-        with overrides_off():
-            if dtype not in _FLOATS:
-                return dict.fromkeys((dtype, *_FLOATS), f"bounds cannot be of {dtype}")
-            if _suit_every_dtype(lower, upper) and not self.kind_fault(lower, upper):
-                return {}
-            held, rest = (lower.to(dtype), upper.to(dtype)), ((lower, upper), self.may_fix)
-            own = fault_in(*held, *rest) or self.kind_fault(lower, upper)
-            faults = {}
-            for raw in _FLOATS:
-                nearest, inward = (held[0].to(raw), held[1].to(raw)), round_inward(*held, raw)
-                if fault := own or fault_in(*nearest, *rest) or fault_in(*inward, *rest):
-                    faults[raw] = fault
-        return faults
-
-    def _set_bounds(self, lower: Any, upper: Any, dtype: torch.dtype, device: torch.device) -> None:
-        exact = to_host(lower, "lower_bound"), to_host(upper, "upper_bound")
-        if common_shape(*exact) is None:
-            raise ValueError(f"bounds of shapes {tuple(exact[0].shape)} and {tuple(exact[1].shape)} do not broadcast")
-        faults = self._validate(*exact, dtype)
-        if dtype in faults:
-            raise ValueError(faults[dtype])
-        self._fill(exact, faults, dtype, device)
-
-    def _fill(
-        self, exact: tuple[Tensor, Tensor], faults: dict[Any, str], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        "Round the buffers afresh."
-        for name, bound in zip(NAMES, exact, strict=True):
-            if bound.is_meta and device.type != "meta":
-                bound, faults = torch.full(bound.shape, math.nan, device=_CPU), dict.fromkeys(_FLOATS, _NO_VALUES)
-            buffers_of(self)[name] = bound.to(dtype).to(device, copy=True)
-        vars(self).update(_exact=exact, _faults=faults)
 
     def leave_meta(self, like: Tensor) -> None:
         "Take the dtype and device of a parameter that a loader has just filled. It will come to the bounds too."
@@ -157,7 +120,7 @@ class CheckedBounds(HookedModule):
         if exact[0].is_meta or exact[1].is_meta:
             raise ValueError("the bounds have no values on the meta device; give them as numbers")
         vars(self)["_awaited"] = frozenset(name for name in NAMES if buffers_of(self)[name].is_meta)
-        self._fill(exact, self._validate(*exact, like.dtype), like.dtype, like.device)
+        _fill(self, exact, _validate(self, *exact, like.dtype), like.dtype, like.device)
 
     def exact_bounds(self) -> tuple[Tensor, Tensor]:
         "The bounds in float64 on the host, with any edits that were made to the buffers in place."
@@ -173,21 +136,7 @@ class CheckedBounds(HookedModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in NAMES:
             return super().__setattr__(name, value)
-        bounds, like = dict(zip(NAMES, self.exact_bounds(), strict=True)), self.lower_bound
-        is_awaited = name in self._awaited or (self.holders and buffers_of(self)[name].is_meta)
-        vars(self)["_awaited"] = self._awaited - {name}
-        if is_awaited and isinstance(value, Tensor) and not value.is_meta:
-            # A loader is filling a model that was built on the meta device. The model keeps any bounds that it knows.
-            known = bounds[name]
-            buffers_of(self)[name] = (value if known.is_meta else known).to(like.dtype).to(value.device, copy=True)
-            return None
-        bounds[name] = value
-        try:
-            self._set_bounds(bounds[NAMES[0]], bounds[NAMES[1]], like.dtype, like.device)
-        except ValueError:
-            if value is buffers_of(self)[name]:  # `+=` has edited the buffer already
-                value.copy_(self._exact[NAMES.index(name)])
-            raise
+        _assign_bound(self, name, value)
 
     def around_conversion(self, convert: Callable[[], object]) -> None:
         buffers = buffers_of(self)
@@ -196,24 +145,90 @@ class CheckedBounds(HookedModule):
         if buffers[NAMES[0]] is not before[0] or buffers[NAMES[1]] is not before[1]:
             lower, upper = map(_edited, self._exact, before, NAMES)
             like = self.lower_bound
-            self._fill((lower, upper), self._validate(lower, upper, like.dtype), like.dtype, like.device)
+            _fill(self, (lower, upper), _validate(self, lower, upper, like.dtype), like.dtype, like.device)
 
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
     ) -> None:
-        keys = [prefix + name for name in NAMES]
-        saved = [state.pop(key, None) for key in keys]  # torch would take them one at a time, and unchecked
-        lower, upper = map(_loaded_bound, keys, saved, self.exact_bounds())
-        like = saved[0] if notes.get("assign_to_params_buffers") and saved[0] is not None else self.lower_bound
-        faults = self._validate(lower, upper, like.dtype)
-        if fault := faults.get(like.dtype):
-            raise load_error(prefix, f"{prefix}{NAMES[0]} and {NAMES[1]} into {type(self).__name__}", fault)
-        is_same = all(
-            same_bound(buffer, bound) for buffer, bound in zip(self.buffers(False), (lower, upper), strict=False)
-        )
-        if is_same and like is self.lower_bound:  # whoever holds the buffers, such as a CUDA graph, can keep them
-            vars(self).update(_exact=(lower, upper), _faults=faults)
-        else:
-            self._fill((lower, upper), faults, like.dtype, like.device)
-        missing = load()
+        _load_bounds(self, state, prefix, notes)
+        missing, keys = load(), [prefix + name for name in NAMES]
         missing[:] = [key for key in missing if key not in keys]  # loaded above; older GPyTorch files have none
+
+# %% ../../nbs/constraints/validation.ipynb #b0fda3a8
+def _assign_bound(module: CheckedBounds, name: str, value: Any) -> None:
+    bounds, like = dict(zip(NAMES, module.exact_bounds(), strict=True)), module.lower_bound
+    is_awaited = name in module._awaited or (module.holders and buffers_of(module)[name].is_meta)
+    vars(module)["_awaited"] = module._awaited - {name}
+    if is_awaited and isinstance(value, Tensor) and not value.is_meta:
+        # A loader is filling a model that was built on the meta device. The model keeps any bounds that it knows.
+        known = bounds[name]
+        buffers_of(module)[name] = (value if known.is_meta else known).to(like.dtype).to(value.device, copy=True)
+        return
+    bounds[name] = value
+    try:
+        _set_bounds(module, bounds[NAMES[0]], bounds[NAMES[1]], like.dtype, like.device)
+    except ValueError:
+        if value is buffers_of(module)[name]:  # `+=` has edited the buffer already
+            value.copy_(module._exact[NAMES.index(name)])
+        raise
+
+
+def _load_bounds(module: CheckedBounds, state: dict[str, Any], prefix: str, notes: dict[str, Any]) -> None:
+    keys = [prefix + name for name in NAMES]
+    saved = [state.pop(key, None) for key in keys]  # torch would take them one at a time, and unchecked
+    lower, upper = map(_loaded_bound, keys, saved, module.exact_bounds())
+    like = saved[0] if notes.get("assign_to_params_buffers") and saved[0] is not None else module.lower_bound
+    faults = _validate(module, lower, upper, like.dtype)
+    if fault := faults.get(like.dtype):
+        raise load_error(prefix, f"{prefix}{NAMES[0]} and {NAMES[1]} into {type(module).__name__}", fault)
+    is_same = all(
+        same_bound(buffer, bound) for buffer, bound in zip(module.buffers(False), (lower, upper), strict=False)
+    )
+    if is_same and like is module.lower_bound:  # whoever holds the buffers, such as a CUDA graph, can keep them
+        vars(module).update(_exact=(lower, upper), _faults=faults)
+    else:
+        _fill(module, (lower, upper), faults, like.dtype, like.device)
+
+# %% ../../nbs/constraints/validation.ipynb #ef12f90f
+def _validate(module: CheckedBounds, lower: Tensor, upper: Tensor, dtype: torch.dtype) -> dict[torch.dtype, str]:
+    "The verdicts for buffers of `dtype`: the fault, if any, with a raw value of each dtype."
+    if lower.is_meta or upper.is_meta:
+        return {}
+    with overrides_off():
+        if dtype not in _FLOATS:
+            return dict.fromkeys((dtype, *_FLOATS), f"bounds cannot be of {dtype}")
+        if _suit_every_dtype(lower, upper) and not module.kind_fault(lower, upper):
+            return {}
+        held, rest = (lower.to(dtype), upper.to(dtype)), ((lower, upper), module.may_fix)
+        own = fault_in(*held, *rest) or module.kind_fault(lower, upper)
+        faults = {}
+        for raw in _FLOATS:
+            nearest, inward = (held[0].to(raw), held[1].to(raw)), round_inward(*held, raw)
+            if fault := own or fault_in(*nearest, *rest) or fault_in(*inward, *rest):
+                faults[raw] = fault
+    return faults
+
+
+def _set_bounds(module: CheckedBounds, lower: Any, upper: Any, dtype: torch.dtype, device: torch.device) -> None:
+    exact = to_host(lower, "lower_bound"), to_host(upper, "upper_bound")
+    if common_shape(*exact) is None:
+        raise ValueError(f"bounds of shapes {tuple(exact[0].shape)} and {tuple(exact[1].shape)} do not broadcast")
+    faults = _validate(module, *exact, dtype)
+    if dtype in faults:
+        raise ValueError(faults[dtype])
+    _fill(module, exact, faults, dtype, device)
+
+
+def _fill(
+    module: CheckedBounds,
+    exact: tuple[Tensor, Tensor],
+    faults: dict[Any, str],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    "Round the buffers afresh."
+    for name, bound in zip(NAMES, exact, strict=True):
+        if bound.is_meta and device.type != "meta":
+            bound, faults = torch.full(bound.shape, math.nan, device=_CPU), dict.fromkeys(_FLOATS, _NO_VALUES)
+        buffers_of(module)[name] = bound.to(dtype).to(device, copy=True)
+    vars(module).update(_exact=exact, _faults=faults)

@@ -120,8 +120,9 @@ def with_source(value: Tensor, source: ValueSource | None) -> Tensor:
     vars(value)["tensorkit_source"] = source
     if type(value) is Tensor:
         value.__class__ = Value
-    elif hasattr(value, "plain_class") and not is_sharded(value):  # a tracked tensor
-        return value.as_subclass(Value)
+    elif type(value).as_subclass is not Tensor.as_subclass and not is_sharded(value):
+        mixed = value.as_subclass(Value)  # a tracked tensor, for one, can be of both classes
+        return mixed if isinstance(mixed, type(value)) else value
     return value
 
 # %% ../../nbs/constraints/values.ipynb #5e2221c1
@@ -129,7 +130,7 @@ def _editing(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = getattr(Tensor, name)(self, *args, **kwargs)
         if (source := source_of(self)) is not None:
-            if hasattr(self, "plain_class"):  # it is tracked, perhaps since this edit, and its labels must follow
+            if type(self) is not Value:  # its other class, such as the tracked one, must see the write back
                 whole = source.memory
                 source.memory = Tensor.detach(self).as_strided(whole.shape, whole.stride(), whole.storage_offset())
             source.settle(was_edited=True)
@@ -137,7 +138,7 @@ def _editing(name: str) -> Callable[..., Any]:
 
     return method
 
-
+# %% ../../nbs/constraints/values.ipynb #31edae27
 def _if_view(result: Any, value: Tensor) -> Any:
     is_view = isinstance(result, Tensor) and result is not value and storage_of(result) is storage_of(value)
     return with_source(result, source_of(value)) if is_view else result
@@ -176,7 +177,7 @@ def _become_parameter(self: Tensor, flag: bool) -> None:
     else:
         vars(self)[IS_PARAMETER] = flag
 
-
+# %% ../../nbs/constraints/values.ipynb #92d3dfa2
 _KEEP_VALUES = {"detach_", "requires_grad_", "share_memory_", "rename_"}
 _OPERATORS = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __imod__ __ipow__"
 for _name in dir(Tensor):

@@ -6,14 +6,13 @@
 __all__ = ['scale_of', 'just_inside', 'check_inside', 'checked_raw']
 
 # %% ../../nbs/constraints/way_in.ipynb #eb16465b
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.frames import caller_line
+from ..base.frames import warn
 from .numbers import first_where, round_inward
 
 # %% ../../nbs/constraints/way_in.ipynb #8b9a64af
@@ -94,7 +93,7 @@ def checked_raw(constraint: Any, value: Tensor, shape: tuple[int, ...], dtype: t
             losses.append(_loss(inside, constraint.to_value(raw, bounds[0], bounds[1]), what, start))
         raws[index] = raw
     if message := next(filter(None, losses), None):
-        warnings.warn_explicit(message, UserWarning, *caller_line())
+        warn(message)
     return raws
 
 

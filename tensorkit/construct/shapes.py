@@ -81,19 +81,19 @@ class Shape:
         if self.may_be_ragged and not count:  # an empty array can be padded to any shape
             return
         if depth in self.longest:
-            raise self.ragged(depth, 0, None)
+            raise _ragged(self, depth, 0, None)
         self.number_depth = depth if self.number_depth is None else self.number_depth
         self.counts[depth] = self.counts.get(depth, 0) + count
 
     def add_lists(self, depth: int, lengths: list[int], repeats: int = 1) -> None:
         "Note lists of these lengths. `repeats` stands for that many of one length."
         if depth == self.number_depth:
-            raise self.ragged(depth, 0, lengths[0])
+            raise _ragged(self, depth, 0, lengths[0])
         expected = self.longest.setdefault(depth, lengths[0])
         is_even = countOf(lengths, expected) == len(lengths)
         if not is_even and not self.may_be_ragged:
             odd = next(index for index, length in enumerate(lengths) if length != expected)
-            raise self.ragged(depth, odd, lengths[odd])
+            raise _ragged(self, depth, odd, lengths[odd])
         if not is_even:
             self.is_ragged, self.longest[depth] = True, max(expected, max(lengths))
         count = len(lengths) * repeats
@@ -113,12 +113,13 @@ class Shape:
             subject = self.place.subject
             raise ValueError(f"{subject} is nested more than {MAX_DEPTH} levels deep; does it contain itself?")
 
-    def ragged(self, depth: int, ahead: int, length: int | None) -> ValueError:
-        "The error for a node that differs from the first at its depth. A number has no length."
-        expected = self.lengths(depth + 1)[-1][:1].tolist() or [self.longest.get(depth)]
-        first, other = (
-            f"{self.place.position(path)} {'is a single value' if n is None else f'has length {n}'}"
-            for path, n in ((self.path(depth, 0), expected[0]), (self.next_path(depth, ahead), length))
-        )
-        advice = "give each the same number of axes" if None in (expected[0], length) else "pass pad= to fill it out"
-        return ValueError(f"{self.place.subject} is ragged: {first}, but {other}; {advice}")
+# %% ../../nbs/construct/shapes.ipynb #733856a2
+def _ragged(shape: Shape, depth: int, ahead: int, length: int | None) -> ValueError:
+    "The error for a node that differs from the first at its depth. A number has no length."
+    expected = shape.lengths(depth + 1)[-1][:1].tolist() or [shape.longest.get(depth)]
+    first, other = (
+        f"{shape.place.position(path)} {'is a single value' if n is None else f'has length {n}'}"
+        for path, n in ((shape.path(depth, 0), expected[0]), (shape.next_path(depth, ahead), length))
+    )
+    advice = "give each the same number of axes" if None in (expected[0], length) else "pass pad= to fill it out"
+    return ValueError(f"{shape.place.subject} is ragged: {first}, but {other}; {advice}")

@@ -8,14 +8,13 @@ __all__ = ['Module', 'save_provenance', 'load_provenance']
 # %% ../../nbs/provenance/files.ipynb #2db32c95
 import os
 import uuid
-import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from ..base.frames import caller_line
+from ..base.frames import warn
 from ..base.torch_internals import unsaved_buffers
 from .reading.file_format import MOST_BYTES, Entry, decode, encode, fingerprint
 from .reading.ranks import PATIENCE, ask_ranks
@@ -53,7 +52,7 @@ def _labels_on_all_ranks(tensors: dict[str, Tensor], timeout: float) -> dict[str
         message = f"the ranks {missing} did not call save_provenance, which every rank should"
         if any(hasattr(tensor, "full_tensor") for tensor in tensors.values()):
             raise RuntimeError(f"{message}, and they hold parts of the weights")
-        warnings.warn_explicit(f"{message}; the file lacks their labels", UserWarning, *caller_line())
+        warn(f"{message}; the file lacks their labels")
     for theirs in others.values():
         labels = {name: own | theirs.get(name, frozenset()) for name, own in labels.items()}
     return labels

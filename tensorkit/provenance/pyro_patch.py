@@ -6,15 +6,18 @@
 __all__ = ['patch_pyro']
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #2f2db35c
-import importlib
+import importlib.util
 from collections.abc import Hashable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ..base.nested import map_leaves
-from .functions import detach_provenance, origin_of
-from .state.holders import holdings
+from ..base.nested import leaves, map_leaves
+from ..base.patches import Patch
+from .state.aliases import unchanged_origin, unlabelled
+from .state.holders import all_labels, holdings
 from .subclass import ProvenanceTensor
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #f15a4faa
@@ -33,21 +36,22 @@ class patch_pyro:
     """
 
     def __init__(self) -> None:
-        replacements = _replacements()
-        try:
-            modules = {name: importlib.import_module(name) for name in replacements}
-        except ImportError as error:
-            raise ImportError("patch_pyro needs Pyro: pip install pyro-ppl") from error
-        self._before = [(modules[m], name, getattr(modules[m], name)) for m in modules for name in replacements[m]]
-        for module, name, _ in self._before:
-            setattr(module, name, replacements[module.__name__][name])
+        if importlib.util.find_spec("pyro") is None:
+            raise ImportError("patch_pyro needs Pyro: pip install pyro-ppl")
+        if not _inside_pyro.users:
+            for names in (_site_names, _graph.own, _elbo.own):
+                names.clear()
+        self._undo = ExitStack()
+        self._undo.enter_context(_inside_pyro)
 
     def __enter__(self) -> "patch_pyro":
         return self
 
     def __exit__(self, *error: object) -> None:
-        for module, name, original in self._before:
-            setattr(module, name, original)
+        self._undo.close()
+
+    def __repr__(self) -> str:
+        return "patch_pyro()"
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #66c97f73
 def _track(x: Any, provenance: object) -> Any:
@@ -55,11 +59,11 @@ def _track(x: Any, provenance: object) -> Any:
 
 
 def _detach(x: Any) -> Any:
-    return map_leaves(lambda leaf: detach_provenance(leaf) if isinstance(leaf, Tensor) else leaf, x)
+    return map_leaves(lambda leaf: unlabelled(leaf) if isinstance(leaf, Tensor) else leaf, x)
 
 
 def _get(x: Any) -> frozenset[Hashable]:
-    return frozenset(holdings(x).labels)
+    return frozenset(all_labels(holdings([leaf for _, leaf in leaves(x) if isinstance(leaf, Tensor)])))
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #04fbc285
 class _Sites:
@@ -85,33 +89,29 @@ class _Sites:
         kept = labels - self.everyones
         if kept == labels:
             return leaf
-        origin = origin_of(leaf)  # Pyro finds a parameter in its store by identity
+        origin = unchanged_origin(leaf)  # Pyro finds a parameter in its store by identity
         if origin is not None and _get(origin) == kept:
             return origin
-        return ProvenanceTensor(detach_provenance(leaf), kept)
+        return ProvenanceTensor(unlabelled(leaf), kept)
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #a08df8fd
-def _replacements() -> dict[str, dict[str, Any]]:
-    "The names that Pyro binds, by module."
-    names: set[Hashable] = set()
-    graph, elbo = _Sites(names), _Sites(names)
-    return {
-        "pyro.ops.provenance": {
-            "ProvenanceTensor": ProvenanceTensor,
-            "track_provenance": _track,
-            "get_provenance": _get,
-            "detach_provenance": _detach,
-            "extract_provenance": lambda x: (_detach(x), _get(x)),
-        },
-        "pyro.infer.inspect": {
-            "ProvenanceTensor": graph.track,
-            "get_provenance": graph.get,
-            "detach_provenance": graph.detach,
-        },
-        "pyro.infer.tracegraph_elbo": {
-            "track_provenance": elbo.track,
-            "get_provenance": elbo.get,
-            "detach_provenance": elbo.detach,
-        },
-        "pyro.nn.module": {"detach_provenance": graph.detach},
-    }
+_site_names: set[Hashable] = set()
+_graph, _elbo = _Sites(_site_names), _Sites(_site_names)
+_OURS: dict[str, Any] = {
+    "ops.provenance.ProvenanceTensor": ProvenanceTensor,
+    "ops.provenance.track_provenance": _track,
+    "ops.provenance.get_provenance": _get,
+    "ops.provenance.detach_provenance": _detach,
+    "ops.provenance.extract_provenance": lambda x: (_detach(x), _get(x)),
+    "infer.inspect.ProvenanceTensor": _graph.track,
+    "infer.inspect.get_provenance": _graph.get,
+    "infer.inspect.detach_provenance": _graph.detach,
+    "infer.tracegraph_elbo.track_provenance": _elbo.track,
+    "infer.tracegraph_elbo.get_provenance": _elbo.get,
+    "infer.tracegraph_elbo.detach_provenance": _elbo.detach,
+    "nn.module.detach_provenance": _graph.detach,
+}
+_inside_pyro = Patch(
+    "Until `patch_pyro` is undone",
+    values={f"pyro.{name}": partial(lambda ours, theirs: ours, ours) for name, ours in _OURS.items()},
+)

@@ -6,40 +6,37 @@
 __all__ = ['OnEscape', 'tracking']
 
 # %% ../../nbs/provenance/scope.ipynb #b28d95c9
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
-from .escapes import Escape, EscapeError
+from ..base.scopes import show_call
+from .escapes import complain
 from .following.context import Site
+from .following.leaving import Escapes
 from .following.mode import Recording
 from .following.workers import workers_heard
-from .one_op.declared import Found
 from .reading.ranks import PATIENCE, ask_ranks
 from .reading.verdict import Check, Facts, judge
-from .state.history import Step, trail
-from .state.holders import Holdings, holdings
+from .state.history import Route, Steps, trail
+from .state.holders import all_labels, holdings, unseen
 from .state.labels import Labels, as_labels
-from .state.tags import route_of
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
 OnEscape = Literal["record", "warn", "raise"]
 _MOST_WARNINGS = 10  # for one line, which may see a new label at every step
 
 
-def _shortest_trail(found: Holdings, labels: Iterable[Hashable]) -> list[Step]:
-    trails = (trail(route.step, label) for label in labels for route in found.routes if label in route.labels)
-    return min(filter(None, trails), key=len, default=[])
+def _shortest_trail(routes: list[Route], labels: Iterable[Hashable]) -> Steps:
+    trails = (trail(route.step, label) for label in labels for route in routes if label in route.labels)
+    return min(filter(None, trails), key=len, default=Steps())
 
 
-def _checkable(x: object) -> Holdings:
-    found = holdings(x)
-    found.routes += map(route_of, Found([x]).values())  # a module may keep a tensor that is no buffer
-    if found.unseen or not found.routes:
-        what = ", ".join(sorted(found.unseen)) or f"a {type(x).__name__} with no tensor"
+def _checkable(x: object) -> list[Route]:
+    routes = holdings(x)
+    if what := unseen(x) or ("" if routes else f"a {type(x).__name__} with no tensor"):
         raise TypeError(f"check cannot see into {what}; pass tensors, a module or an optimiser")
-    return found
+    return routes
 
 # %% ../../nbs/provenance/scope.ipynb #225307cb
 class tracking(Recording):
@@ -60,8 +57,6 @@ class tracking(Recording):
         assert scope.check(model, "test").verdict == "clean"
     """
 
-    switches = (*Recording.switches, workers_heard)
-
     def __init__(
         self,
         on_escape: OnEscape = "record",  # At an escape, "record" only lists it; "warn" also warns; "raise" also raises
@@ -73,20 +68,22 @@ class tracking(Recording):
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
+        self.switches.append(workers_heard)
         self._warnings: Counter[Site] = Counter()
 
-    def report(self, place: Site, labels: Labels, count: int) -> None:
-        is_news = self.log.add(place, labels, count)
-        if self.on_escape == "raise":
-            escape = Escape(place.op, frozenset(labels), place.filename, place.lineno)
-            raise EscapeError(f"{escape}; if that is meant, use detach_provenance there, or allow=[{place.function!r}]")
-        if self.on_escape == "warn" and is_news and self._warnings[place] < _MOST_WARNINGS:
-            self._warnings[place] += 1
-            escape = Escape(place.op, frozenset(labels), place.filename, place.lineno)
-            warnings.warn_explicit(str(escape), UserWarning, place.filename, place.lineno)
+    def __repr__(self) -> str:
+        return show_call("tracking", [], {"on_escape": self.on_escape, "history": self.history, "allow": self.allow})
+
+    def report(self, site: Site, labels: Labels, count: int) -> None:
+        is_news = self.log.add(site, labels, count)
+        if self.on_escape == "raise" or (
+            self.on_escape == "warn" and is_news and self._warnings[site] < _MOST_WARNINGS
+        ):
+            self._warnings[site] += 1
+            complain(site, labels, self.on_escape)
 
     @property
-    def escapes(self) -> list[Escape]:
+    def escapes(self) -> Escapes:
         "One escape for each place so far, with `op`, `labels`, `filename`, `lineno` and `count`."
         return self.log.escapes()
 
@@ -104,8 +101,8 @@ class tracking(Recording):
         asked, found = frozenset(as_labels(label)), _checkable(x)
         if not asked:
             raise ValueError("check needs a label to look for, not an empty set")
-        held = frozenset(found.labels)
-        steps = [step.alone() for step in _shortest_trail(found, asked & held)]
+        held = frozenset(all_labels(found))
+        steps = _shortest_trail(found, asked & held)
         facts = Facts(held, frozenset(self.read), self.log.entries(), steps)
         others, missing = ask_ranks("check", facts, timeout)
         return judge(asked, [facts, *others.values()], missing)
@@ -113,12 +110,12 @@ class tracking(Recording):
     def why(
         self,
         x: object,  # A tensor, a module or a container of them
-        label: Hashable,  # One of its labels
-    ) -> list[Step]:  # The steps, oldest first, each with `op`, `filename` and `lineno`
+        label: object,  # One of its labels, or a set of them
+    ) -> Steps:  # The steps, oldest first, each with `op`, `filename` and `lineno`
         """The shortest chain of steps that brought `label` to `x`.
 
         Raises `RuntimeError` unless the scope was opened with `history=True`.
         """
         if not self.history:
             raise RuntimeError("why needs a scope opened with tracking(history=True)")
-        return _shortest_trail(holdings(x), [label])
+        return _shortest_trail(holdings(x), as_labels(label))

@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ..base.nested import leaves
+from ..base.subclasses import mixed_class
+from ..base.walking import WHOLE
 from .one_op.calls import OneOp
-from .state.holders import WHOLE
 
 # %% ../../nbs/provenance/speed.ipynb #c7a1b97f
 Fn = TypeVar("Fn", bound=Callable[..., Any])
@@ -42,8 +43,7 @@ class OpaqueModule:
 
 @cache
 def _twin_class(base: Any) -> Any:
-    members = {"__slots__": ("one_op",), "__module__": base.__module__}
-    return base if issubclass(base, OpaqueModule) else type(base)(base.__name__, (OpaqueModule, base), members)
+    return base if issubclass(base, OpaqueModule) else mixed_class(OpaqueModule, base, __slots__=("one_op",))
 
 
 def _twin(one_op: OneOp) -> Any:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import overrides_off
+from .state.aliases import dressed_as, origin_of, untracked_alias
 from .state.history import Route
 from .state.labels import as_labels
-from .state.tags import add_labels, plain_class, route_of, untracked_alias, user_attributes
+from .state.tags import add_labels, route_of
 
 # %% ../../nbs/provenance/stored.ipynb #6bf066bf
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
@@ -31,9 +32,7 @@ torch.serialization.add_safe_globals([rebuild_v1])
 # %% ../../nbs/provenance/stored.ipynb #538f2bc1
 def _plain_twin(tensor: Tensor) -> Tensor:
     "A leaf with the memory, the attributes and the untracked class of `tensor`."
-    twin = untracked_alias(tensor, keep_graph=False)
-    twin.__class__ = plain_class(tensor)
-    vars(twin).update(user_attributes(tensor))
+    twin = dressed_as(untracked_alias(tensor, keep_graph=False), tensor)
     with overrides_off():
         return twin.requires_grad_(tensor.requires_grad)
 
@@ -46,8 +45,7 @@ def reduce_tracked(tensor: Tensor, protocol: int = 2) -> Any:
 # %% ../../nbs/provenance/stored.ipynb #819dee4b
 def deepcopy_tracked(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     "A deep copy of `tensor` with the same labels."
-    origin = getattr(tensor, "_origin", None)
-    twin = _plain_twin(tensor)
+    origin, twin = origin_of(tensor), _plain_twin(tensor)
     with overrides_off():
         if tensor.is_leaf:
             twin.grad = tensor.grad

@@ -6,30 +6,35 @@
 __all__ = ['ProvenanceTensor']
 
 # %% ../../nbs/provenance/subclass.ipynb #1c74db3c
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..base.torch_internals import any_function_mode, graph_alias, overrides_off, subclasses_off
+from ..base.torch_internals import any_function_mode, overrides_off
 from .following.mode import torch_function
-from .one_op.optimisers import follow_optimisers
+from .following.unreported import masked_tensors
+from .one_op.optimisers import optimisers_as_one_op
+from .state.aliases import alias_of_class, tracked_alias, untracked_alias
 from .state.labels import as_labels, show_labels
-from tensorkit.provenance.state.tags import (
-    Tracked,
-    add_labels,
-    route_of,
-    tracked_alias,
-    untracked_alias,
-    user_attributes,
-)
+from .state.tags import Tracked, route_of
 from .stored import deepcopy_tracked, reduce_tracked
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
-_GRAD: Any = Tensor.grad
+def _describe(tensor: Tensor) -> str:
+    if any_function_mode() and tensor.layout is torch.strided and not tensor.is_nested:
+        # The real printing is hidden below, and `find_syncs` must hear of it.
+        repr(tensor.new_zeros(min(tensor.numel(), 1)))
+    with overrides_off():
+        parts = [repr(untracked_alias(tensor, keep_graph=False)).removesuffix(")")]
+        if tensor.grad_fn is not None:
+            parts.append(f"grad_fn=<{type(tensor.grad_fn).__name__}>")
+        elif tensor.requires_grad:
+            parts.append("requires_grad=True")
+    parts.append(f"provenance={show_labels(route_of(tensor).labels)})")
+    return ("Parameter containing:\n" if isinstance(tensor, nn.Parameter) else "") + ", ".join(parts)
 
-
+# %% ../../nbs/provenance/subclass.ipynb #9828a5a2
 class ProvenanceTensor(Tracked):
     """A tensor that shares the memory and the graph of `data`, and passes labels to all that is computed from it.
 
@@ -60,32 +65,12 @@ class ProvenanceTensor(Tracked):
     @classmethod
     def on_first_use(cls) -> None:
         super().on_first_use()
-        if cls.plain_class is Tensor:
-            follow_optimisers(cls)
-
-    @property
-    def grad(self) -> Tensor | None:
-        "A gradient has labels of its own, and an optimiser asks for it so often that going through torch would show."
-        with subclasses_off() if self.plain_class is Tensor else nullcontext():
-            return _GRAD.__get__(self)  # type: ignore[no-any-return]
-
-    @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
-        with subclasses_off() if self.plain_class is Tensor else nullcontext():
-            _GRAD.__set__(self, gradient)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
+        optimisers_as_one_op.keep()
+        masked_tensors.keep()
 
     def as_subclass(self, cls: Any) -> Any:
         "The tracked form of `cls`. torch's own method would drop the labels."
-        with overrides_off():
-            alias = graph_alias(self)
-        alias.__class__ = getattr(cls, "plain_class", cls)
-        vars(alias).update(user_attributes(self) if alias.__class__ is not Tensor else {})
-        add_labels(alias, route_of(self))
-        return alias
+        return alias_of_class(self, cls)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return reduce_tracked(self, protocol)
@@ -97,14 +82,4 @@ class ProvenanceTensor(Tracked):
         return format(self.item(), spec) if self.dim() == 0 and not self.is_meta else format(repr(self), spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        if any_function_mode() and self.layout is torch.strided and not self.is_nested:
-            # The real printing is hidden below, and `find_syncs` must hear of it.
-            repr(self.new_zeros(min(self.numel(), 1)))
-        with overrides_off():
-            parts = [repr(untracked_alias(self, keep_graph=False)).removesuffix(")")]
-            if self.grad_fn is not None:
-                parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
-            elif self.requires_grad:
-                parts.append("requires_grad=True")
-        parts.append(f"provenance={show_labels(route_of(self).labels)})")
-        return ("Parameter containing:\n" if isinstance(self, nn.Parameter) else "") + ", ".join(parts)
+        return _describe(self)

@@ -6,17 +6,17 @@
 __all__ = ['Origin', 'Finding', 'origin_here', 'adjust']
 
 # %% ../../nbs/syncs/findings.ipynb #24e65314
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..base.frames import caller_function, caller_line, is_installed, users_line
+from ..base.frames import Line, caller_function, caller_line, is_installed, users_line
 from ..base.torch_internals import CONVERT_MODULE, READ_STEP_COUNT, VALIDATE_SAMPLE
 
 # %% ../../nbs/syncs/findings.ipynb #9235f675
-class Origin(NamedTuple):
+@dataclass(unsafe_hash=True)
+class Origin(Line):
     "The nearest line outside torch."
 
-    filename: str
-    lineno: int
     function: str
     via: tuple[str, int] | None  # the user's own line, if that one is in a library
 

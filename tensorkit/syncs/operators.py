@@ -21,7 +21,7 @@ from .debug_mode import hearing_cuda, take_warnings
 from .exactness import SPECTRAL_OPERATORS
 from .residency import Hint, Residency, Side, combined, is_accelerated
 from .rules import CHECKED_ONLY_ON_CPU, Call, Rule, rules_for
-from .visits import Visit, Visits
+from .visits import Visit, check_all, meet, warned
 
 # %% ../../nbs/syncs/operators.ipynb #761d0a99
 def _crosses_devices(call: Call) -> bool:
@@ -63,7 +63,7 @@ def _mark_made(residency: Residency, outputs: Sequence[Tensor], name: str, visit
 
 # %% ../../nbs/syncs/operators.ipynb #c193ee05
 class Operators(OperatorMode):
-    def __init__(self, owner: Visits) -> None:
+    def __init__(self, owner: Any) -> None:  # the function mode, which has the scopes and the current visit
         super().__init__()  # type: ignore[no-untyped-call]
         self.owner = owner
 
@@ -84,13 +84,14 @@ class Operators(OperatorMode):
         (name, rules, is_view), owner, visit = _facts(func), self.owner, self.owner.visit
         visit.was_spectral |= name in SPECTRAL_OPERATORS
         for scope in owner.scopes:
-            scope.meet(visit, inputs)
-        told = [] if hidden or visit.name in CHECKED_ONLY_ON_CPU else owner.check(rules, name, args, kwargs)
+            meet(scope, visit, inputs)
+        rules = [] if hidden or visit.name in CHECKED_ONLY_ON_CPU else rules
+        told = check_all(owner.scopes, visit, rules, name, args, kwargs)
         listens = visit.backward_from is not None and torch.cuda.is_initialized()  # each operator counts there
         with hearing_cuda() if listens else nullcontext():
             result = torch_internals.with_lazy_bits(func, args, kwargs)
         if listens and take_warnings():
-            owner.warned(name, told)
+            warned(owner.scopes, visit, name, told)
         outputs = find_tensors((result,), [])
         for scope in owner.scopes:
             if not inputs or name == "lift_fresh":

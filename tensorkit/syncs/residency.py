@@ -7,7 +7,7 @@ __all__ = ['Mark', 'Side', 'Hint', 'Upload', 'combined', 'is_accelerated', 'Resi
 
 # %% ../../nbs/syncs/residency.ipynb #d49f75ec
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..base.nested import leaves
-from ..base.tensors import held_tensors, storage_of, tensors_in
+from ..base.nested import contents
+from ..base.tensors import storage_of
 from ..base.torch_internals import overrides_off
+from ..base.walking import parts_of, tensors_in
 
 # %% ../../nbs/syncs/residency.ipynb #b7f8c9ce
 class Side(Enum):
@@ -58,19 +59,24 @@ def combined(marks: Sequence[Mark]) -> Mark:
     return Hint.MADE if not marks or Hint.MADE in marks else Side.HOST
 
 # %% ../../nbs/syncs/residency.ipynb #32b6ac79
-def _declared_tensors(declared: Sequence[object]) -> Iterator[Tensor]:
+def _moved_parts(value: Any) -> Any:
+    "The parts of `value` that go to the GPU with it."
+    if isinstance(value, nn.Module):
+        return [*value.parameters(), *value.buffers()]
+    if isinstance(value, torch.optim.Optimizer):
+        state = [item for each in value.state.values() for key, item in each.items() if key != "step"]
+        return [state, [group["params"] for group in value.param_groups]]
+    return parts_of(value)
+
+
+def _declared_tensors(declared: Sequence[object]) -> list[Tensor]:
     for item in declared:
-        for path, leaf in leaves(item):
-            if isinstance(leaf, torch.optim.Optimizer):
-                state = [value for each in leaf.state.values() for key, value in each.items() if key != "step"]
-                leaf = [state, [group["params"] for group in leaf.param_groups]]
-            tensors = list(held_tensors(leaf))
-            if not (tensors or path or isinstance(leaf, (nn.Module, int, float, type(None)))):
-                raise TypeError(f"only tensors and modules can be on the GPU, not {type(leaf).__name__}")
-            for tensor in tensors:
-                with overrides_off():
-                    gradient = tensor.grad if tensor.is_leaf else None
-                yield from tensors_in([tensor, gradient])
+        is_empty = contents(item) is None and not tensors_in(item, _moved_parts)
+        if is_empty and not isinstance(item, (nn.Module, int, float, type(None))):
+            raise TypeError(f"only tensors and modules can be on the GPU, not {type(item).__name__}")
+    tensors = tensors_in(declared, _moved_parts)
+    with overrides_off():
+        return tensors + tensors_in([tensor.grad for tensor in tensors if tensor.is_leaf])
 
 # %% ../../nbs/syncs/residency.ipynb #c3aaea0e
 def is_accelerated(tensor: Tensor) -> bool:
@@ -78,12 +84,12 @@ def is_accelerated(tensor: Tensor) -> bool:
     with overrides_off():
         return not (tensor.is_cpu or tensor.is_meta)
 
-
+# %% ../../nbs/syncs/residency.ipynb #d294096e
 class Residency:
     "The side of each tensor."
 
     def __init__(self, declared: Sequence[object]) -> None:
-        tensors = list(_declared_tensors(declared))
+        tensors = _declared_tensors(declared)
         if declared and not tensors:
             raise ValueError("the arguments hold no tensor, so nothing could be found; pass none to watch everything")
         self.has_accelerator = torch.accelerator.is_available()

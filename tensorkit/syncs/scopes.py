@@ -7,17 +7,16 @@ __all__ = ['find_syncs', 'Sync', 'SyncError', 'forbid_syncs', 'allow_syncs']
 
 # %% ../../nbs/syncs/scopes.ipynb #e8d5f45a
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..base.display import Table
-from ..base.frames import show_line
-from ..base.scopes import paused
-from .findings import Finding
-from .modes import SyncMode, SyncScope
+from ..base.frames import Line
+from ..base.scopes import block, paused
+from .findings import Finding, Origin
+from .modes import SyncMode, sync_scope
 
 # %% ../../nbs/syncs/scopes.ipynb #b5a7e89e
-@contextmanager
+@block
 def find_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
@@ -40,17 +39,15 @@ def find_syncs(
         assert [sync.op for sync in found] == ["item"]
     """
     found = Syncs()
-    with SyncScope(on_gpu, found.record, allow, strict):
+    with sync_scope(on_gpu, found.record, allow, strict):
         yield found
 
 # %% ../../nbs/syncs/scopes.ipynb #8678fb43
 @dataclass
-class Sync:
-    "A line that would make Python wait for the GPU."
+class Sync(Line):
+    "A line that would make Python wait for the GPU. Its `filename` and `lineno` are the nearest outside torch."
 
     op: str  # The function as it was written, or an operator and its node in a backward pass
-    filename: str  # The file of the nearest line outside torch
-    lineno: int  # Its number
     remedy: str  # What to write instead
     count: int = 0  # How many times it ran
     via: tuple[str, int] | None = None  # If that line is in a library, the file and line of your own that led there
@@ -63,22 +60,22 @@ class Syncs(Table[Sync]):
     when_empty = "no syncs found"
 
     def cells(self, row: Sync) -> Sequence[str]:
-        return _where(row.filename, row.lineno, row.via), row.op, str(row.count), row.remedy
+        return _where(row), row.op, str(row.count), row.remedy
 
     def record(self, finding: Finding, count: int) -> None:
         "Count a finding. A negative count takes it back."
-        filename, lineno, _, via = finding.origin
+        filename, lineno, via = finding.origin.filename, finding.origin.lineno, finding.origin.via
         place = finding.op, filename, lineno, via
         row = next((row for row in self if (row.op, row.filename, row.lineno, row.via) == place), None)
         if row is None:
-            self.append(row := Sync(finding.op, filename, lineno, finding.remedy, via=via))
+            self.append(row := Sync(filename, lineno, finding.op, finding.remedy, via=via))
         row.count += count
         if row.count <= 0:
             self.remove(row)
 
 
-def _where(filename: str, lineno: int, via: tuple[str, int] | None) -> str:
-    return show_line(filename, lineno) + (f" (from {show_line(*via)})" if via else "")
+def _where(line: Sync | Origin) -> str:
+    return line.where + (f" (from {Line(*line.via).where})" if line.via else "")
 
 # %% ../../nbs/syncs/scopes.ipynb #42332670
 class SyncError(RuntimeError):
@@ -97,7 +94,7 @@ class SyncError(RuntimeError):
     """
 
 # %% ../../nbs/syncs/scopes.ipynb #77b2b08e
-@contextmanager
+@block
 def forbid_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines that may sync
@@ -118,16 +115,15 @@ def forbid_syncs(
     """
 
     def refuse(finding: Finding, count: int) -> None:
-        filename, lineno, _, via = finding.origin
         if count > 0:
-            where = _where(filename, lineno, via)
+            where = _where(finding.origin)
             raise SyncError(f"{finding.op} at {where} would make Python wait for the GPU; {finding.remedy}")
 
-    with SyncScope(on_gpu, refuse, allow, strict):
+    with sync_scope(on_gpu, refuse, allow, strict):
         yield
 
 # %% ../../nbs/syncs/scopes.ipynb #4ed6e633
-@contextmanager
+@block
 def allow_syncs() -> Iterator[None]:  # A context manager
     """A block whose syncs are known. The scopes around it ignore them; one that opens inside it does not.
 

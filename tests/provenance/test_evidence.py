@@ -384,12 +384,17 @@ def test_a_labelled_loader_does_not_share_persistent_workers():
     assert labels(list(track(plain, "a"))) == {"a"} and not labels(list(plain))
 
 
-@pytest.mark.parametrize("x", [np.ones(2), pd.DataFrame({"a": [1]}), pd.Series([1]), range(2), bytearray(2)], ids=type)
+@pytest.mark.parametrize("x", [np.ones(2), pd.DataFrame({"a": [1]}), pd.Series([1]), bytearray(2)], ids=type)
 def test_arrays_and_frames_are_no_datasets(x):
     with pytest.raises(TypeError, match="convert it to a tensor"):
         track(x, "a")
     with pytest.warns(UserWarning, match="cannot see into"):
         labels(x)
+
+
+def test_a_range_is_no_dataset():
+    with pytest.raises(TypeError, match="convert it to a tensor"):
+        track(range(2), "a")
 
 
 def test_what_get_provenance_reads():

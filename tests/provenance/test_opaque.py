@@ -99,7 +99,7 @@ def op_by_op():
         for name in map(str.lower, ELEMENT_WISE):
             module = importlib.import_module(f"torch.optim.{name}")
             stand_in = getattr(module, name)
-            assert hasattr(stand_in, "tensorkit_class")
+            assert hasattr(stand_in, "__wrapped__")
             patch.setattr(module, name, stand_in.__wrapped__)
         yield
 

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from .changes import WAYS, Way, profile_of, scatter
-from .lines import Line, Split, first_line
+from .lines import Split, Variable, first_line
 from .parts import Array, Change
 from .rows import Data
 from .snapshots import Snapshot, differences, is_timing, snapshot
 from ..copies import RandomState
-from ..reports import Progress, Report, Verdict
+from ..reports import Progress, Verdict
 from ..sandbox import Sandbox, modules_near
+from ...base.reports import Report
 
 # %% ../../../nbs/analysis/auditing/trials.ipynb #88321da4
 class Trials:
@@ -158,6 +159,12 @@ class Audit(Report):
     shared_groups: list[Any]
     trials: Trials = field(repr=False)
     way: Way | None = None
+    exported = ("shared_rows", "shared_groups")
+
+    @property
+    def ok(self) -> bool:
+        "Whether no leak was observed, and no group is on both sides."
+        return super().ok and not self.shared_groups
 
     @cached_property
     def columns(self) -> list[Any]:
@@ -167,7 +174,7 @@ class Audit(Report):
         return [self.trials.data.names[position] for position in positions]
 
     @cached_property
-    def first_line(self) -> Line | None:
+    def first_line(self) -> Variable | None:
         "Where the training rows first differ, or None if they never do."
         if self.way is None:
             return None
@@ -180,9 +187,13 @@ class Audit(Report):
         with Progress("audit", "runs") as trials.progress:
             return first_line(run, Split(trials.mask, trials.data.index), own_file)
 
-    def details(self) -> list[str]:
+    def __str__(self) -> str:
+        self.first_line  # noqa: B018 - it is cached, and `details` then shows it
+        return repr(self)
+
+    def details(self) -> str:
         lines = []
-        if self.way is not None:
+        if self.way is not None and "first_line" in vars(self):
             where = self.first_line
             lines.append(
                 f"training rows first differ in {where}" if where else "no variable showed it in the training rows"
@@ -193,4 +204,4 @@ class Audit(Report):
             )
         if self.shared_groups:
             lines.append(f"groups on both sides: {len(self.shared_groups)} ({_first_few(self.shared_groups)})")
-        return [f"\n{line}" for line in lines]
+        return "".join(f"\n{line}" for line in lines)

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .drawing import Picture, fold
-from ...base.frames import show_line
-from ...provenance.escapes import Escape
+from ...provenance.following.leaving import Escape
 
 # %% ../../../nbs/analysis/dependence/findings.ipynb #d465b423
 @dataclass(repr=False)
@@ -25,16 +24,8 @@ class Dependencies:
     escapes: list[Escape]
     kinds: dict[str, str] = field(compare=False)  # "input", "state", "mark" or "output", for every name in order
 
-    def _boxes(self) -> dict[str, str]:
-        "The box that stands for each name."
-        targets = [*self.sources.values(), *(escape.labels for escape in self.escapes)]
-        state = [name for name, kind in self.kinds.items() if kind == "state"]
-        roles = {name: (self.unused.get(name), *(name in target for target in targets)) for name in state}
-        folded = fold({name: role for name, role in roles.items() if any(role)})
-        return {name: folded.get(name, name) for name in self.kinds if name in folded or name not in roles}
-
     def __repr__(self) -> str:
-        boxes = self._boxes()
+        boxes = _boxes(self)
 
         def folded(names: Iterable[str]) -> str:
             wanted = set(names)
@@ -46,34 +37,38 @@ class Dependencies:
             lines += ["no gradient:", *(f"  {box}: {reason}" for box, reason in reasons.items())]
         if self.escapes:
             lines.append("escapes, so the above may be incomplete:")
-            lines += [f"  {_place(escape)} <- {folded(escape.labels)}" for escape in self.escapes]
+            lines += [f"  {escape.op} at {escape.where} <- {folded(escape.labels)}" for escape in self.escapes]
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="    ", break_long_words=False) for line in lines)
-
-    def _picture(self) -> Picture:
-        picture, boxes = Picture(), self._boxes()
-        numbers: dict[str, int] = {}
-        for name, box in boxes.items():
-            if box not in numbers:
-                reason = self.unused.get(name)
-                numbers[box] = (
-                    picture.add(f"{box}\n{reason}", "unused") if reason else picture.add(box, self.kinds[name])
-                )
-        ends = [(numbers[name], names) for name, names in self.sources.items()]
-        ends += [(picture.add(_place(escape), "escape"), escape.labels) for escape in self.escapes]
-        picture.arrows = sorted({(numbers[boxes[name]], end) for end, names in ends for name in names})
-        return picture
 
     def to_dot(self) -> str:
         "The graph in Graphviz's language."
-        return self._picture().to_dot()
+        return _picture(self).to_dot()
 
     def to_mermaid(self) -> str:
         "The graph as a Mermaid flowchart."
-        return self._picture().to_mermaid()
+        return _picture(self).to_mermaid()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return self._picture().for_notebook()
+        return _picture(self).for_notebook()
+
+# %% ../../../nbs/analysis/dependence/findings.ipynb #8b6cd16a
+def _boxes(report: Dependencies) -> dict[str, str]:
+    "The box that stands for each name."
+    targets = [*report.sources.values(), *(escape.labels for escape in report.escapes)]
+    state = [name for name, kind in report.kinds.items() if kind == "state"]
+    roles = {name: (report.unused.get(name), *(name in target for target in targets)) for name in state}
+    folded = fold({name: role for name, role in roles.items() if any(role)})
+    return {name: folded.get(name, name) for name in report.kinds if name in folded or name not in roles}
 
 
-def _place(escape: Escape) -> str:
-    return f"{escape.op} at {show_line(escape.filename, escape.lineno)}"
+def _picture(report: Dependencies) -> Picture:
+    picture, boxes = Picture(), _boxes(report)
+    numbers: dict[str, int] = {}
+    for name, box in boxes.items():
+        if box not in numbers:
+            reason = report.unused.get(name)
+            numbers[box] = picture.add(f"{box}\n{reason}", "unused") if reason else picture.add(box, report.kinds[name])
+    ends = [(numbers[name], names) for name, names in report.sources.items()]
+    ends += [(picture.add(f"{escape.op} at {escape.where}", "escape"), escape.labels) for escape in report.escapes]
+    picture.arrows = sorted({(numbers[boxes[name]], end) for end, names in ends for name in names})
+    return picture

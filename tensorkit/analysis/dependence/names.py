@@ -14,8 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...base.nested import leaves
-from ...base.tensors import held_tensors
 from ...base.torch_internals import uncompiled
+from ...base.walking import tensors_in
 
 # %% ../../../nbs/analysis/dependence/names.ipynb #d5286e1c
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,5 +64,5 @@ def named_outputs(result: Any) -> Iterator[tuple[str, list[Tensor]]]:
     "The name and the tensors of each output in `result` that has any."
     for path, leaf in leaves(result):
         has_a_name = path and (isinstance(result, Mapping) or isinstance(path[0], str))
-        if tensors := list(held_tensors(leaf)):
+        if tensors := tensors_in(leaf):
             yield _dotted(*path) if has_a_name else _dotted("output", *path), tensors

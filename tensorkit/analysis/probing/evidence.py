@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..reports import Report
+from ...base.reports import Report
 
 # %% ../../../nbs/analysis/probing/evidence.ipynb #5e8f6e3e
 _CELLS = {"no response": "#f1f5f9", "allowed response": "#3b82f6", "leak": "#dc2626"}
@@ -27,9 +27,10 @@ class Evidence(Report):
     run: Callable[[Tensor], Tensor]
     witness: tuple[Tensor, Tensor] | None = None
     first_module: str | None = None
+    exported = ("first_module",)
 
-    def details(self) -> list[str]:
-        return [f"; first seen in {self.first_module}"] if self.first_module else []
+    def details(self) -> str:
+        return f"; first seen in {self.first_module}" if self.first_module else ""
 
     def replay(self) -> tuple[Tensor, Tensor]:
         "The outputs for the two inputs of the witness, from one random state and the weights that were probed."

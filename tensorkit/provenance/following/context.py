@@ -7,12 +7,12 @@ __all__ = ['Site', 'Context', 'combine', 'unwatched']
 
 # %% ../../../nbs/provenance/following/context.ipynb #7e40dcf3
 import threading
+from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 from torch import Tensor
 
-from ...base.frames import caller_function, caller_line
+from ...base.frames import Line, caller_function, caller_line
 from ...base.scopes import ScopeMode
 from ...base.torch_internals import any_function_mode, function_modes, set_function_modes
 from ..state.history import NO_ROUTE, Route, join, make_step
@@ -20,12 +20,11 @@ from ..state.labels import NO_LABELS, Labels, union
 from ..state.tags import labels_of, route_of
 
 # %% ../../../nbs/provenance/following/context.ipynb #a39cb53e
-class Site(NamedTuple):
+@dataclass(unsafe_hash=True)
+class Site(Line):
     "An op at a line of the user's."
 
     op: str
-    filename: str
-    lineno: int
     function: str
 
 
@@ -65,12 +64,12 @@ class Context(ScopeMode):
     def report(self, op: str, labels: Labels) -> None:
         "Values with these labels are about to leave torch."
         if labels and self.scopes:
-            self.report_at(Site(op.strip("_"), *caller_line(), caller_function()), labels)
+            self.report_at(Site(*caller_line(), op.strip("_"), caller_function()), labels)
 
-    def report_at(self, place: Site, labels: Labels, count: int = 1) -> None:
+    def report_at(self, site: Site, labels: Labels, count: int = 1) -> None:
         for scope in dict.fromkeys(self.scopes):  # one may have been entered twice
-            if scope.wants(place.function):
-                scope.report(place, labels, count)
+            if scope.wants(site.function):
+                scope.report(site, labels, count)
 
 # %% ../../../nbs/provenance/following/context.ipynb #61e6c45e
 def combine(name: str, tensors: list[Tensor], context: Context | None) -> Route:

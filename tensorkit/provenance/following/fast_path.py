@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...base.autograd import ENGINES
 from ...base.tensors import ATOMS, find_tensors
 from ...base.torch_internals import in_transform, never_compile, subclasses_off
-from .backward import BACKWARD_PASSES
 from .context import Context
 from .flow import label_result
 from .hooks import HOOK_SETTERS
@@ -31,20 +31,11 @@ _sorts: dict[Any, int] = {}
 
 def _sort_of(func: Any) -> int:
     op = describe(func)
-    if (
-        func in BACKWARD_PASSES or func in HOOK_SETTERS
-    ):  # first, since `torch.autograd.grad` has the name of the passive `.grad`
-        return _GENERAL
-    if func in (Tensor.__deepcopy__, Tensor.__repr__):
+    if func in ENGINES or func in HOOK_SETTERS or func in (Tensor.__deepcopy__, Tensor.__repr__):
         return _GENERAL
     if op.kind is Kind.PASSIVE:
         return _PASSIVE
-    if (
-        op.kind is not Kind.ORDINARY
-        or op.unread
-        or op.writes_silently
-        or op.name in {*OVERWRITE, "__setitem__", "clone"}
-    ):
+    if op.kind is not Kind.ORDINARY or op.unread or op.writes_silently or op.name in {*OVERWRITE, "__setitem__"}:
         return _GENERAL
     if op.written:
         only_first = {slot for slot in op.written if isinstance(slot, int)} == {0} and op.name.endswith("_")

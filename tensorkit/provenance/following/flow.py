@@ -18,10 +18,11 @@ from ...base.tensors import find_tensors, storage_of
 from ...base.torch_internals import overrides_functions, subclasses_off
 from .context import Context, combine
 from .ops import Kind, Op, overwrites, roles
+from ..state.aliases import untracked_alias
 from ..state.history import Route
 from ..state.labels import covers
 from ..state.storages import clock, note_selection
-from ..state.tags import add_labels, label_new, route_of, untracked_alias
+from ..state.tags import add_labels, label_new, route_of, untracked_class
 from ..state.writes import overwrite_labels, rebind_labels, write_labels
 
 # %% ../../../nbs/provenance/following/flow.ipynb #9e5fcd1c
@@ -31,7 +32,7 @@ def run(
     "Call `func` without coming back to the tracked class."
     others = []
     for cls in types:
-        plain = getattr(cls, "plain_class", cls)
+        plain = untracked_class(cls)
         if overrides_functions(plain):
             others.append(plain)
     if not others:

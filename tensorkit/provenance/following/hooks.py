@@ -92,7 +92,7 @@ def _run_unseen(stack: ExitStack, node: Any) -> None:
 def watch_hooks(
     stack: ExitStack, context: Context, nodes: list[Any], leaves: list[Tensor], given: list[Tensor]
 ) -> None:
-    "Until `stack` closes, stand around the Python code that a backward pass through `nodes` will run."
+    "Until `stack` closes, put our hooks around the Python code that a backward pass through `nodes` will run."
     border = _Border(context, given)
     for leaf in leaves:
         on_arrival, after_update = hooks_of(leaf)

@@ -8,36 +8,27 @@ __all__ = ['undeclared', 'handle', 'torch_function', 'TrackingMode', 'Recording'
 # %% ../../../nbs/provenance/following/mode.ipynb #7834fef3
 import os
 import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from ...base.frames import caller_line, direct_caller
+from ...base.autograd import ENGINES, backward_heard
+from ...base.frames import direct_caller, warn
 from ...base.scopes import Scope
-from ...base.switches import backward_heard
 from ...base.tensors import find_tensors
-from ...base.torch_internals import COPY_FOR_MASKING, active_compiler, in_transform, never_compile, skip_frame
-from ..escapes import EscapeLog, escaping, is_harmless, may_escape
-from .backward import BACKWARD_PASSES, label_gradient
+from ...base.torch_internals import active_compiler, in_transform, never_compile, skip_frame
+from .backward import label_gradient, run_backward
 from .context import Context, Site, combine
 from .fast_path import follow_quickly
 from .flow import follow
 from .hooks import HOOK_SETTERS
+from .leaving import EscapeLog, escaping, is_harmless, may_escape
 from .ops import describe
-from .unreported import stand_ins
+from .unreported import unreported_calls
 from ..state.labels import NO_LABELS, Labels, union
-from ..state.storages import note_write
-from ..state.tags import Tracked, remove_tag, route_of, tracked_class
-
-# %% ../../../nbs/provenance/following/mode.ipynb #2e458815
-def _plain_looking(duplicate: Tensor) -> Tensor:
-    if isinstance(duplicate, Tracked):
-        note_write(duplicate, route_of(duplicate))
-        remove_tag(duplicate)
-    return duplicate
+from ..state.tags import Tracked, route_of, tracked_class
 
 # %% ../../../nbs/provenance/following/mode.ipynb #f937212a
 def _for_backward(outer: Context | None) -> Context:
@@ -53,14 +44,11 @@ def handle(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], c
     if func in (Tensor.__deepcopy__, Tensor.__repr__) and not isinstance(args[0], Tracked) and route_of(args[0]).labels:
         # Looking has just found labels on a plain alias and tagged it, and the tracked class has its own method.
         return getattr(args[0], func.__name__)(*args[1:], **kwargs)
-    if func in BACKWARD_PASSES:
-        return BACKWARD_PASSES[func](_for_backward(context), *args, **kwargs)
+    if func in ENGINES:
+        return run_backward(_for_backward(context), func, args, kwargs)
     if func in HOOK_SETTERS:
         return HOOK_SETTERS[func](*args, **kwargs)
-    result = follow(describe(func), func, types, args, kwargs, context)
-    if func is Tensor.clone and direct_caller() == COPY_FOR_MASKING:
-        return _plain_looking(result)
-    return result
+    return follow(describe(func), func, types, args, kwargs, context)
 
 # %% ../../../nbs/provenance/following/mode.ipynb #15776bb5
 _USE_OPAQUE = "wrap the compiled function in tensorkit.opaque, which runs it on plain tensors and passes labels on"
@@ -70,8 +58,7 @@ _USE_OPAQUE = "wrap the compiled function in tensorkit.opaque, which runs it on 
 def _warn_once(compiler: Any) -> None:
     if not hasattr(compiler, "tensorkit_warned"):
         compiler.tensorkit_warned = True
-        message = f"torch.compile runs eagerly on tracked tensors and inside tracking(); {_USE_OPAQUE}"
-        warnings.warn_explicit(message, UserWarning, *caller_line())
+        warn(f"torch.compile runs eagerly on tracked tensors and inside tracking(); {_USE_OPAQUE}")
 
 # %% ../../../nbs/provenance/following/mode.ipynb #924ea73b
 undeclared: dict[int, Labels] = {}  # for each thread that is inside an opaque function
@@ -137,7 +124,7 @@ class TrackingMode(Context):
         op = describe(func)
         if op.name == "grad_fn":
             self.graph_is_exposed = True
-        elif op.name in ("grad", "grad=") and func not in BACKWARD_PASSES:
+        elif op.name in ("grad", "grad=") and func not in ENGINES:
             label_gradient(args[0], self)
         if self.scopes and (tensors := escaping(op, args, kwargs)):
             labels = combine(op.name, tensors, self).labels
@@ -148,15 +135,13 @@ class TrackingMode(Context):
 class Recording(Scope):
     "A scope that follows every torch call, and records the labels that were read or escaped."
 
-    mode_class = TrackingMode
-    switches: ClassVar[tuple[Any, ...]] = (stand_ins, backward_heard)
     history = False
     journal: Any = None  # set while the declaration of an opaque function is being checked
 
     def __init__(self, allow: Iterable[str] | str = ()) -> None:
-        super().__init__(allow)
+        super().__init__(TrackingMode, (unreported_calls, backward_heard), allow)
         self.read = NO_LABELS
         self.log = EscapeLog()
 
-    def report(self, place: Site, labels: Labels, count: int) -> None:
-        self.log.add(place, labels, count)
+    def report(self, site: Site, labels: Labels, count: int) -> None:
+        self.log.add(site, labels, count)

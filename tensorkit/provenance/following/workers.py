@@ -7,20 +7,19 @@ __all__ = ['workers_heard']
 
 # %% ../../../nbs/provenance/following/workers.ipynb #6ecd14b9
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from torch.utils.data import DataLoader
 
+from ...base.patches import Patch
 from ...base.scopes import current_mode, open_scopes, paused
-from ...base.switches import Switch, replaced
-from ...base.tensors import held_tensors
 from ...base.torch_internals import MAKE_ITERATOR, NEXT_BATCH, dataset_in_workers
-from ..escapes import EscapeLog
+from .leaving import EscapeLog
 from .mode import Recording, TrackingMode
-from ..state.holders import holdings
+from ..state.holders import all_labels, holdings
 from ..state.labels import as_labels, lock
 
 # %% ../../../nbs/provenance/following/workers.ipynb #6f20ba8e
@@ -60,19 +59,16 @@ class _Worker:
         return _Parcel(self.collate_fn(samples), self.address, self.recording.log)
 
 # %% ../../../nbs/provenance/following/workers.ipynb #068a1097
-def _watching_workers(make_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def stand_in(loader: DataLoader[Any]) -> Any:
-        if not (loader.num_workers and open_scopes(TrackingMode)):
-            return make_iterator(loader)
-        inbox, twin = EscapeLog(), copy.copy(loader)
-        _inboxes[id(inbox)] = inbox
-        worker = _Worker(loader, id(inbox))
-        vars(twin).update(worker_init_fn=worker.start, collate_fn=worker.collate)
-        iterator = make_iterator(twin)
-        iterator.tensorkit_inbox = inbox
-        return iterator
-
-    return stand_in
+def _watching_workers(make_iterator: Callable[[Any], Any], loader: DataLoader[Any]) -> Any:
+    if not (loader.num_workers and open_scopes(TrackingMode)):
+        return make_iterator(loader)
+    inbox, twin = EscapeLog(), copy.copy(loader)
+    _inboxes[id(inbox)] = inbox
+    worker = _Worker(loader, id(inbox))
+    vars(twin).update(worker_init_fn=worker.start, collate_fn=worker.collate)
+    iterator = make_iterator(twin)
+    iterator.tensorkit_inbox = inbox
+    return iterator
 
 # %% ../../../nbs/provenance/following/workers.ipynb #c2d15d79
 def _report_workers(iterator: Any, mode: TrackingMode) -> None:
@@ -83,25 +79,15 @@ def _report_workers(iterator: Any, mode: TrackingMode) -> None:
             mode.report_at(place, as_labels(labels), count)
     elif (dataset := dataset_in_workers(iterator)) is not None:
         if not hasattr(iterator, "tensorkit_labels"):
-            iterator.tensorkit_labels = holdings([dataset, *held_tensors(dataset)]).labels
+            iterator.tensorkit_labels = all_labels(holdings(dataset))
         mode.report("workers that started before the scope", iterator.tensorkit_labels)
 
 
-def _reporting(next_batch: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def stand_in(iterator: Any) -> Any:
-        batch = next_batch(iterator)
-        if (mode := current_mode(TrackingMode)) is not None:
-            _report_workers(iterator, mode)
-        return batch
-
-    return stand_in
+def _reporting(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+    batch = next_batch(iterator)
+    if (mode := current_mode(TrackingMode)) is not None:
+        _report_workers(iterator, mode)
+    return batch
 
 
-@Switch
-@contextmanager
-def workers_heard() -> Iterator[None]:
-    with (
-        replaced(*MAKE_ITERATOR, _watching_workers(getattr(*MAKE_ITERATOR))),
-        replaced(*NEXT_BATCH, _reporting(getattr(*NEXT_BATCH))),
-    ):
-        yield
+workers_heard = Patch("While a `tracking` scope is open", {MAKE_ITERATOR: _watching_workers, NEXT_BATCH: _reporting})

@@ -10,7 +10,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,19 +30,20 @@ from tensorkit.base.torch_internals import (
 from ..following.context import Context, combine, unwatched
 from ..following.flow import label_result
 from ..following.mode import Recording, TrackingMode, undeclared
-from .declared import Found, LabelReader, gradients_of, hide, reveal
+from .declared import Declared, gradients_of
 from .journal import Journal
+from ..state.hiding import LabelReader, hide, reveal
 from ..state.history import NO_ROUTE, Route, join
 from ..state.labels import NO_LABELS, union
 from ..state.storages import clock
-from ..state.tags import add_labels, label_new
+from ..state.tags import add_labels, label_new, labels_of
 from ..state.writes import write_labels
 
 # %% ../../../nbs/provenance/one_op/calls.ipynb #72c14281
 def _labelled(result: Any, route: Route, operands: dict[int, Tensor], context: Context | None) -> Any:
     if result is None:
         return None
-    tensors = Found([result])
+    tensors = Declared([result])
     if context is not None and not isinstance(result, Tensor):
         has_values = any(_is_value(leaf) for _, leaf in leaves(result))
         context.report("opaque", route.labels if has_values or not tensors else NO_LABELS)
@@ -66,9 +67,9 @@ def _is_value(leaf: Any) -> bool:
 class OpaqueCall:
     "One call: its tensors before it runs, and the labels that it has been seen to use."
 
-    def __init__(self, args: Any, kwargs: Any, declared: Found, reader: LabelReader) -> None:
+    def __init__(self, args: Any, kwargs: Any, declared: Declared, reader: LabelReader) -> None:
         self.args, self.kwargs = args, kwargs
-        self.arguments = Found((*args, *kwargs.values()))
+        self.arguments = Declared((*args, *kwargs.values()))
         self.given = self.arguments | gradients_of(self.arguments)
         self.tensors = declared | self.given
         gradients = gradients_of(declared).values()
@@ -125,7 +126,7 @@ def _label_written(targets: dict[int, Any], route: Route, old: dict[int, Tensor]
     for key, tensor in targets.items():
         if key not in old:
             label_new(tensor, route, clock.now)
-        elif not (is_settled and getattr(tensor, "_tag", (None,))[0] is route.labels):
+        elif not (is_settled and labels_of(tensor) is route.labels):
             write_labels(tensor, route)
 
 # %% ../../../nbs/provenance/one_op/calls.ipynb #05ae0dab
@@ -142,13 +143,16 @@ class OneOp:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.fn, self.reads, self.writes)
 
+    def __repr__(self) -> str:
+        return f"opaque({self.fn.__qualname__ if isinstance(self.fn, FunctionType) else type(self.fn).__name__})"
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         "As a decorator, it also works on a method."
         return self if instance is None else MethodType(self, instance)
 
     @never_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        declared = Found(self.writes)
+        declared = Declared(self.writes)
         count = len(declared)
         declared.add((self.module, *self.reads, *(reference() for reference in self.also_reads)))
         read_only = list(declared.values())[count:]
@@ -168,48 +172,49 @@ class OneOp:
                 result = call.run_followed(self.fn, journal)
         finally:
             route, call.tensors = join(before, Route(call.labels)), call.survivors()
-            targets = self._targets(call) if route.labels else {}
+            targets = _targets(self, call) if route.labels else {}
             if not (is_nested and self.is_checked):
-                self._label(targets, route, call, context)
+                _label(self, targets, route, call, context)
         if journal is not None:
-            self._check(journal, call, [*targets.values(), *Found([result]).values()])
+            _check(self, journal, call, [*targets.values(), *Declared([result]).values()])
         return _labelled(result, route, call.tensors, context) if route.labels and not is_nested else result
-
-    def _targets(self, call: OpaqueCall) -> dict[int, Tensor]:
-        "All that the call may have written."
-        targets = Found(self.writes)
-        targets.update(gradients_of(targets))
-        arguments = Found((*call.args, *call.kwargs.values()))
-        for key, tensor in (arguments | gradients_of(arguments)).items():
-            if key not in call.tensors:
-                targets[key] = tensor
-        uncounted = [
-            tensor for number, tensor in enumerate(call.arguments.values()) if number in self.written_arguments
-        ]
-        buffers = [] if self.module is None else _training_buffers(self.module)
-        return targets | {id(tensor): tensor for tensor in (*call.changed, *uncounted, *buffers) if tensor is not None}
-
-    def _label(self, targets: dict[int, Tensor], route: Route, call: OpaqueCall, context: Context | None) -> None:
-        _label_written(targets, route, call.tensors, route.labels is self.last_written)
-        self.last_written = route.labels
-        if context is not None and route.labels:
-            context.note_read(route)
-            if context.history:
-                for target in targets.values():
-                    context.note_write(target)
-
-    def _check(self, journal: Journal, call: OpaqueCall, accounted: list[Tensor]) -> None:
-        if line := journal.stray_line(self.fn, accounted):
-            raise RuntimeError(
-                f"the line {line} put labelled values into state that outlasts the call, and later calls would not"
-                " label it; add the tensor, or the module, optimiser or list that holds it, to writes="
-            )
-        written = set(map(id, call.changed))
-        self.written_arguments = {number for number, key in enumerate(call.arguments) if key in written}
-        own = {*call.tensors, *map(id, accounted)}
-        self.also_reads = [weakref.ref(tensor) for tensor in journal.read if id(tensor) not in own]
-        self.is_checked = True
 
 
 def _is_detailed(context: Context) -> bool:
     return context.history or context.backward_route is not None
+
+# %% ../../../nbs/provenance/one_op/calls.ipynb #9de32edc
+def _targets(op: OneOp, call: OpaqueCall) -> dict[int, Tensor]:
+    "All that the call may have written."
+    targets = Declared(op.writes)
+    targets.update(gradients_of(targets))
+    arguments = Declared((*call.args, *call.kwargs.values()))
+    for key, tensor in (arguments | gradients_of(arguments)).items():
+        if key not in call.tensors:
+            targets[key] = tensor
+    uncounted = [tensor for number, tensor in enumerate(call.arguments.values()) if number in op.written_arguments]
+    buffers = [] if op.module is None else _training_buffers(op.module)
+    return targets | {id(tensor): tensor for tensor in (*call.changed, *uncounted, *buffers) if tensor is not None}
+
+
+def _label(op: OneOp, targets: dict[int, Tensor], route: Route, call: OpaqueCall, context: Context | None) -> None:
+    _label_written(targets, route, call.tensors, route.labels is op.last_written)
+    op.last_written = route.labels
+    if context is not None and route.labels:
+        context.note_read(route)
+        if context.history:
+            for target in targets.values():
+                context.note_write(target)
+
+
+def _check(op: OneOp, journal: Journal, call: OpaqueCall, accounted: list[Tensor]) -> None:
+    if line := journal.stray_line(op.fn, accounted):
+        raise RuntimeError(
+            f"the line {line} put labelled values into state that outlasts the call, and later calls would not"
+            " label it; add the tensor, or the module, optimiser or list that holds it, to writes="
+        )
+    written = set(map(id, call.changed))
+    op.written_arguments = {number for number, key in enumerate(call.arguments) if key in written}
+    own = {*call.tensors, *map(id, accounted)}
+    op.also_reads = [weakref.ref(tensor) for tensor in journal.read if id(tensor) not in own]
+    op.is_checked = True

@@ -10,11 +10,11 @@ import difflib
 import textwrap
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
-from ...base.frames import show_line
-from ..escapes import Escape
+from ...base.reports import Report
 from ..following.context import Site
+from ..following.leaving import Escape, Escapes
 from ..state.history import Step
 from ..state.labels import show_labels
 
@@ -29,17 +29,17 @@ class Facts:
     steps: list[Step] = field(default_factory=list)  # how the label in question came to be held
 
 
-@dataclass(frozen=True, repr=False)
-class Check:
-    "The answer of `tracking.check`. Printing it says why, and what to do."
+@dataclass(repr=False)
+class Check(Report):
+    "The answer of `tracking.check`: 'tainted', 'unknown' or 'clean'. Printing it says why, and what to do."
 
-    verdict: Literal["tainted", "unknown", "clean"]
     steps: list[Step]
     escapes: list[Escape]
-    explanation: str
+    exported = ("steps", "escapes")
 
-    def __repr__(self) -> str:
-        return f"{self.verdict}: {self.explanation}"
+    @property
+    def explanation(self) -> str:
+        return self.reason
 
     def __bool__(self) -> bool:
         raise TypeError("a check has three verdicts, so it is neither true nor false; write r.verdict == 'clean'")
@@ -62,7 +62,7 @@ def _how_it_came(steps: list[Step]) -> str:
 def _doubts(asked: frozenset[Any], read: frozenset[Any], places: list[Site], missing: list[int]) -> list[str]:
     doubts = []
     if places:
-        lines = [f"{place.op} at {show_line(place.filename, place.lineno)}, in {place.function}" for place in places]
+        lines = [f"{place.op} at {place.where}, in {place.function}" for place in places]
         doubts.append(
             f"it left torch, where it cannot be followed:\n{_listed(lines)}\n"
             f"Keep the values in tensors. If they only go to a log, pass allow=[{places[0].function!r}] to tracking."
@@ -85,13 +85,13 @@ def _doubts(asked: frozenset[Any], read: frozenset[Any], places: list[Site], mis
 def judge(asked: frozenset[Any], facts: list[Facts], missing: list[int]) -> Check:
     "The verdict on the labels `asked`, given the facts of all ranks but the `missing` ones."
     entries = [entry for each in facts for entry in each.escaped if not asked.isdisjoint(entry[1])]
-    escapes = [Escape(place.op, labels, place.filename, place.lineno, count) for place, labels, count in entries]
+    escapes = Escapes(Escape(at.filename, at.lineno, at.op, labels, count) for at, labels, count in entries)
     if holders := [each for each in facts if asked & each.held]:
         steps, found = holders[0].steps, show_labels(asked & holders[0].held)
         where = "" if holders[0] is facts[0] else " on another rank"
-        return Check("tainted", steps, escapes, f"it has the label {found}{where}. {_how_it_came(steps)}")
+        return Check("tainted", f"it has the label {found}{where}. {_how_it_came(steps)}", steps, escapes)
     read = frozenset().union(*(each.read for each in facts), *(escape.labels for escape in escapes))
     absent = f"it lacks the label {show_labels(asked)}"
     if doubts := _doubts(asked, read, list(dict.fromkeys(entry[0] for entry in entries)), missing):
-        return Check("unknown", [], escapes, f"{absent}, but " + "\nAlso, ".join(doubts))
-    return Check("clean", [], [], f"{absent}, which ops in the scope read, and which never escaped.")
+        return Check("unknown", f"{absent}, but " + "\nAlso, ".join(doubts), [], escapes)
+    return Check("clean", f"{absent}, which ops in the scope read, and which never escaped.", [], [])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...base.tensors import fills_storage
 from ...base.torch_internals import overrides_off, view_base
+from .aliases import origin_of
 from .history import Route, join
 from .labels import covers
 from .storages import note_replacement, note_write, selectors_among, writes_to
@@ -22,7 +23,7 @@ def _tag_owners(target: Tensor) -> None:
         while owner is not None:
             route_of(owner)
             base = view_base(owner)
-            owner = getattr(owner, "_origin", None) if base is None else base
+            owner = origin_of(owner) if base is None else base
 
 
 def write_labels(target: Tensor, route: Route) -> None:

@@ -81,7 +81,9 @@ website:
               - provenance/state/storages.ipynb
               - provenance/state/tags.ipynb
               - provenance/state/aliases.ipynb
+              - provenance/state/owners.ipynb
               - provenance/state/writes.ipynb
+              - provenance/state/ages.ipynb
               - provenance/state/holders.ipynb
               - provenance/state/hiding.ipynb
               - provenance/following/ops.ipynb
@@ -101,7 +103,9 @@ website:
               - provenance/reading/datasets.ipynb
               - provenance/reading/ranks.ipynb
               - provenance/reading/verdict.ipynb
+              - provenance/reading/ledger.ipynb
               - provenance/reading/file_format.ipynb
+              - provenance/reading/describing.ipynb
               - provenance/escapes.ipynb
               - provenance/stored.ipynb
           - section: Constraints

@@ -12,7 +12,7 @@ from .constraints.report import bounds_report
 from .construct.batching import collate
 from .construct.constructor import tensor
 from .provenance.escapes import EscapeError
-from .provenance.files import load_provenance, save_provenance
+from .provenance.files import load_provenance, read_provenance, save_provenance
 from .provenance.functions import (
     clear_provenance,
     detach_provenance,
@@ -53,6 +53,7 @@ __all__ = [
     "opaque",
     "patch_pyro",
     "probe",
+    "read_provenance",
     "save_provenance",
     "tensor",
     "track_provenance",

@@ -61,7 +61,13 @@ EXTENDED = {
     "save_provenance": "(model, path, *, timeout=20.0)",
     "load_provenance": "(model, path, strict=True)",
 }
-PINNED = SIGNATURES | EXTENDED
+# And these have been added since.
+UNRELEASED = {
+    "tracking.check": "(self, x, label, *, timeout=20.0, chosen=True)",
+    "save_provenance": "(model, path, *, timeout=20.0, trainable_only=False, chosen=True)",
+    "read_provenance": "(path)",
+}
+PINNED = SIGNATURES | EXTENDED | UNRELEASED
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
 
 
@@ -92,12 +98,12 @@ def test_signature(name):
     assert str(inspect.Signature(parameters_of(name))) == PINNED[name]
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_released_signature_has_gained_only_optional_keywords(name):
+@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *EXTENDED.items()])
+def test_a_released_signature_has_gained_only_optional_keywords(name, released):
     def is_added(p):
-        return p.kind is p.KEYWORD_ONLY and p.default is not p.empty and f"{p.name}=" not in SIGNATURES[name]
+        return p.kind is p.KEYWORD_ONLY and p.default is not p.empty and f"{p.name}=" not in released
 
-    assert str(inspect.Signature([p for p in parameters_of(name) if not is_added(p)])) == SIGNATURES[name]
+    assert str(inspect.Signature([p for p in parameters_of(name) if not is_added(p)])) == released
 
 
 def test_what_reports_offer():

@@ -19,6 +19,8 @@ from tensorkit import (
     constrain,
     get_provenance,
     load_provenance,
+    read_provenance,
+    tracking,
     unconstrain,
 )
 
@@ -89,6 +91,16 @@ def test_a_provenance_file():
     model.load_state_dict({"weight": torch.tensor([[0.25, 0.5]]), "bias": torch.tensor([2.0])})
     load_provenance(model, STORED / "provenance_v1.json")
     assert get_provenance(model.weight) == LABELS and get_provenance(model.bias) == {"train"}
+
+
+def test_a_provenance_file_with_doubts():
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[0.25, 0.5]]), "bias": torch.tensor([2.0])})
+    record = read_provenance(STORED / "provenance_v2.json")
+    assert record.tensors == {"weight": LABELS, "bias": {"train"}} and record.doubts == {"test", ("id", 5)}
+    assert get_provenance(load_provenance(model, STORED / "provenance_v2.json")) == LABELS
+    assert "in doubt" in tracking().check(model, ("id", 5)).reason
+    assert read_provenance(STORED / "provenance_v1.json").doubts == set()
 
 
 def test_format_2():

@@ -135,7 +135,7 @@ def test_the_contributing_page_lists_each_patch():
 
 def test_the_contributing_page_lists_each_module_with_other_lasting_state():
     signs = (
-        r"^@Switch|^\w+(: .*)? = (threading\.|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes"
+        r"^@Switch|^\w+(: .*)? = (threading\.|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders"
         r"|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
     )
     stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}

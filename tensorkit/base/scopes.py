@@ -102,6 +102,7 @@ class Scope:
         self.mode_class, self.switches, self.allow = mode_class, list(switches), _as_globs(allow)
         self.pauses: list[object] = []  # the asyncio task that asked for each, or None
         self._openings: list[tuple[ScopeMode, ExitStack]] = []
+        self._late: set[Switch] = set()
 
     def is_paused(self) -> bool:
         return bool(self.pauses) and (_current_task() is None or not {None, _current_task()}.isdisjoint(self.pauses))
@@ -121,6 +122,14 @@ class Scope:
             mode.scopes.append(self)
             self._openings.append((mode, switches.pop_all()))
         return self
+
+    def switch_on(self, switch: Switch) -> None:
+        "Hold one more switch until the scope closes. This is for one that few scopes need."
+        if switch not in self._late and self._openings:
+            self._late.add(switch)
+            switches = self._openings[0][1]
+            switches.callback(self._late.discard, switch)
+            switches.enter_context(switch)
 
     @never_compile
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

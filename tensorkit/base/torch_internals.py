@@ -9,11 +9,12 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE'
            'START_ITERATOR', 'NEXT_BATCH', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING',
            'CONVERT_MODULE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
            'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'skip_frame', 'never_trace',
-           'graph_alias', 'view_base', 'version', 'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost',
-           'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers',
-           'remove_loading_hook', 'forget_keyword_hook', 'uncompiled', 'HookedModule', 'being_swapped',
-           'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
-           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'graph_alias', 'view_base', 'version', 'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level',
+           'innermost', 'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of',
+           'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard', 'uncompiled',
+           'HookedModule', 'being_swapped', 'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of',
+           'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
+           'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -172,6 +173,11 @@ FOREACH_TYPES = [
 ]
 
 # %% ../../nbs/base/torch_internals.ipynb #7e97078e
+def count_owners(storage: torch.UntypedStorage) -> int:
+    "How many tensors use `storage`, in Python or in C++."
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # `storage` itself holds one
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     "The stored values of a sparse tensor, coalesced or not."
     return tensor._values() if tensor.is_sparse else tensor.detach().values()
@@ -242,6 +248,11 @@ def remove_loading_hook(module: nn.Module, hook: object) -> None:
 def forget_keyword_hook(handle: Any) -> None:
     "Removing a global forward hook leaves its `with_kwargs` flag behind, and modules stay on their slow path."
     nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+def is_flat_shard(parameter: Tensor) -> bool:
+    "Whether the first FSDP has made this parameter a piece of its flat one."
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -32,5 +32,5 @@ def complain(site: Site, labels: Labels, on_escape: str) -> None:
     "Raise or warn that these labels are leaving torch at `site`."
     escape = Escape(site.filename, site.lineno, site.op, frozenset(labels))
     if on_escape == "raise":
-        raise EscapeError(f"{escape}; if that is meant, use detach_provenance there, or allow=[{site.function!r}]")
+        raise EscapeError(f"{escape}, in {site.function}; if that is meant, use detach_provenance there, or allow=")
     warnings.warn_explicit(str(escape), UserWarning, site.filename, site.lineno)

@@ -17,12 +17,12 @@ from ..base.nested import leaves, map_leaves
 from ..base.tensors import inner_tensors
 from ..base.torch_internals import overrides_off
 from ..base.walking import NOT_DATA, WHOLE, tensors_in, unseen_in, walk
-from .reading.datasets import is_dataset, label_dataset, label_loader
+from .reading.datasets import is_dataset, is_record, label_dataset, label_loader, labelled_copy
 from .reading.ranks import is_distributed
 from .state.aliases import unlabelled
 from .state.history import Route
 from .state.holders import all_labels, holdings, promises_in, unseen
-from .state.labels import as_labels
+from .state.labels import as_labels, split_doubts
 from .state.storages import forget_writes
 from .state.tags import remove_tag
 from .state.writes import write_labels
@@ -66,6 +66,8 @@ def track_provenance(
             in_place.extend(_state_of(leaf))
         elif isinstance(leaf, DataLoader):
             return label_loader(leaf, wanted)
+        elif is_record(leaf):
+            return labelled_copy(leaf, wanted, set())
         elif is_dataset(leaf):
             return label_dataset(leaf, wanted)
         elif not isinstance(leaf, NOT_DATA):
@@ -96,7 +98,7 @@ def get_provenance(
     """
     if types := unseen(x):
         warn(f"get_provenance cannot see into {types}, so labels may be missing")
-    return frozenset(all_labels(holdings(x)))
+    return split_doubts(all_labels(holdings(x)))[0]
 
 # %% ../../nbs/provenance/functions.ipynb #dd145ff4
 def _detach(leaf: Any) -> Any:

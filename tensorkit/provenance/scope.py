@@ -7,8 +7,10 @@ __all__ = ['OnEscape', 'tracking']
 
 # %% ../../nbs/provenance/scope.ipynb #b28d95c9
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal
+
+from torch import Tensor
 
 from ..base.scopes import show_call
 from .escapes import complain
@@ -16,10 +18,12 @@ from .following.context import Site
 from .following.leaving import Escapes
 from .following.mode import Recording
 from .following.workers import workers_heard
+from .reading.ledger import Ledger
 from .reading.ranks import PATIENCE, ask_ranks
-from .reading.verdict import Check, Facts, judge
+from .reading.verdict import Check, judge
+from .state.ages import assignments_heard
 from .state.history import Route, Steps, trail
-from .state.holders import all_labels, holdings, unseen
+from .state.holders import holdings, unseen
 from .state.labels import Labels, as_labels
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
@@ -69,16 +73,24 @@ class tracking(Recording):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
         self.switches.append(workers_heard)
+        self.ledger = Ledger()
+        self.note_weights = self.ledger.note_weights
         self._warnings: Counter[Site] = Counter()
 
     def __repr__(self) -> str:
         return show_call("tracking", [], {"on_escape": self.on_escape, "history": self.history, "allow": self.allow})
 
-    def report(self, site: Site, labels: Labels, count: int) -> None:
-        is_news = self.log.add(site, labels, count)
-        if self.on_escape == "raise" or (
-            self.on_escape == "warn" and is_news and self._warnings[site] < _MOST_WARNINGS
-        ):
+    def report(self, site: Site, labels: Labels, count: int, tensors: Sequence[Tensor]) -> None:
+        if site.kind == "escape" and not self.wants(site.function):
+            self.ledger.note_allowed(site, labels, tensors)
+            return
+        self.ledger.note_leaving(site, labels)
+        self.switch_on(assignments_heard)
+        if site.kind != "escape":
+            self.ledger.handed_out.add(site, labels, count)
+            return
+        warns = self.log.add(site, labels, count) and self._warnings[site] < _MOST_WARNINGS
+        if self.on_escape == "raise" or (self.on_escape == "warn" and warns):
             self._warnings[site] += 1
             complain(site, labels, self.on_escape)
 
@@ -93,19 +105,21 @@ class tracking(Recording):
         label: object,  # The label that must not have reached it, or a set of them
         *,
         timeout: float = PATIENCE,  # In a distributed job, the seconds to wait for the other ranks to call it too
+        chosen: bool = True,  # False is your word that you did not pick `x` among others by its score
     ) -> Check:  # Its `verdict` is "tainted", "unknown" or "clean"; `steps` and `escapes` are those of the label
         """Did `label` reach `x`? Print the result to see why, and what to do.
+
+        With `chosen=False`, an escape counts only if `x` was made or written after it, or NumPy has its memory.
 
         Raises `TypeError` if `x` holds no tensor or cannot be looked into, and `ValueError` for an empty set of labels.
         """
         asked, found = frozenset(as_labels(label)), _checkable(x)
         if not asked:
             raise ValueError("check needs a label to look for, not an empty set")
-        held = frozenset(all_labels(found))
-        steps = _shortest_trail(found, asked & held)
-        facts = Facts(held, frozenset(self.read), self.log.entries(), steps)
+        facts = self.ledger.facts_on(x, self.read, self.log)
+        facts.steps = _shortest_trail(found, asked & facts.held)
         others, missing = ask_ranks("check", facts, timeout)
-        return judge(asked, [facts, *others.values()], missing)
+        return judge(asked, [facts, *others.values()], missing, chosen)
 
     def why(
         self,

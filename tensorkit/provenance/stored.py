@@ -17,11 +17,13 @@ from ..base.torch_internals import overrides_off
 from .state.aliases import dressed_as, origin_of, untracked_alias
 from .state.history import Route
 from .state.labels import as_labels
+from .state.storages import note_change
 from .state.tags import add_labels, route_of
 
 # %% ../../nbs/provenance/stored.ipynb #6bf066bf
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
     "Turn a stored tensor and its labels back into a tracked tensor."
+    note_change(plain)
     add_labels(plain, Route(as_labels(set(labels))))
     return plain
 
@@ -52,5 +54,6 @@ def deepcopy_tracked(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
         elif origin is None or not origin.is_leaf:
             twin = untracked_alias(tensor)  # it has a graph, so torch will refuse it
         duplicate = copy.deepcopy(twin, memo)
+    note_change(duplicate)
     add_labels(duplicate, route_of(tensor))
     return duplicate

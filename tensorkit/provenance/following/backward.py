@@ -22,22 +22,27 @@ from .context import Context, combine
 from .flow import label_result
 from .hooks import retained_by, watch_hooks
 from ..state.history import NO_ROUTE
-from ..state.storages import clock
+from ..state.storages import clock, note_change
 from ..state.tags import label_new
 from ..state.writes import write_labels
 
 # %% ../../../nbs/provenance/following/backward.ipynb #0129a96c
 def label_gradient(tensor: Tensor, context: Context) -> None:
     "Give the labels of the running pass to the gradient of `tensor`, if that is a receiver and has one."
-    if id(tensor) in context.receivers and context.backward_route and context.backward_route.labels:
-        with overrides_off():
-            gradient = tensor.grad
-        if gradient is not None:
-            if id(tensor) in context.had_no_gradient:
-                label_new(gradient, context.backward_route, clock.now)
-            else:
-                write_labels(gradient, context.backward_route)
-            context.note_write(gradient)
+    if id(tensor) not in context.receivers or context.backward_route is None:
+        return
+    with overrides_off():
+        gradient = tensor.grad
+    if gradient is None:
+        return
+    if not context.backward_route.labels:
+        note_change(gradient)
+        return
+    if id(tensor) in context.had_no_gradient:
+        label_new(gradient, context.backward_route, clock.now)
+    else:
+        write_labels(gradient, context.backward_route)
+    context.note_write(gradient)
 
 # %% ../../../nbs/provenance/following/backward.ipynb #37806555
 def _graph_behind(outputs: Any) -> tuple[list[Any], list[Tensor]]:

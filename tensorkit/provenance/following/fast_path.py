@@ -18,6 +18,7 @@ from .context import Context
 from .flow import label_result
 from .hooks import HOOK_SETTERS
 from .ops import OVERWRITE, Kind, describe
+from ..state.ages import note_use
 from ..state.history import Route
 from ..state.labels import MOST_IN_A_SET, NO_LABELS, Labels, union
 from ..state.storages import clock
@@ -103,6 +104,8 @@ def follow_quickly(
         result = func(*args, **kwargs)
     if context is not None:
         context.note_read(Route(union(labels, route_of(args[0]).labels) if sort == _WRITES_FIRST else labels))
+        if (plain or not labels) and context.scopes:
+            note_use(plain, [] if labels or sort == _WRITES_FIRST else find_tensors((result,), []))
     if sort == _WRITES_FIRST:
         write_labels(args[0], Route(labels))
     elif type(result) is Tensor and labels and not (plain and (id(result) in map(id, plain) or in_transform())):

@@ -18,11 +18,12 @@ from ...base.tensors import find_tensors, storage_of
 from ...base.torch_internals import overrides_functions, subclasses_off
 from .context import Context, combine
 from .ops import Kind, Op, overwrites, roles
+from ..state.ages import note_use
 from ..state.aliases import untracked_alias
 from ..state.history import Route
 from ..state.labels import covers
-from ..state.storages import clock, note_selection
-from ..state.tags import add_labels, label_new, route_of, untracked_class
+from ..state.storages import clock, note_change, note_selection
+from ..state.tags import Tracked, add_labels, label_new, route_of, untracked_class
 from ..state.writes import overwrite_labels, rebind_labels, write_labels
 
 # %% ../../../nbs/provenance/following/flow.ipynb #9e5fcd1c
@@ -92,6 +93,12 @@ class Flow:
         for scope in self.context.scopes if self.context is not None else ():
             if scope.journal is not None:
                 scope.journal.note_op(self.read, self.targets if self.route.labels else [], result)
+        if self.op.name not in ("requires_grad_", "detach_", "share_memory_"):
+            for target in self.targets:
+                note_change(target)
+        if self.context is not None and self.context.scopes:
+            made = [] if self.route.labels else find_tensors((result,), [])
+            note_use([tensor for tensor in self.read if not isinstance(tensor, Tracked)], made)
         if not self.route.labels:
             return result
         if self.context is not None:
@@ -158,8 +165,12 @@ def follow(
         lanes = _lanes(op, args, kwargs, context)
         return _finish_lanes(lanes, run(func, types, args, kwargs, context))
     flow = Flow(op, args, kwargs, context)
+    # `Module.to` assigns to `.data` even if nothing moves.
+    is_rebound = op.kind is Kind.REBIND and not (op.name == "data=" and args[1] is args[0])
     result = run(func, types, args, kwargs, context)
-    if op.kind is Kind.REBIND:
+    if op.kind is Kind.REBIND and not is_rebound:
+        return result
+    if is_rebound:
         rebind_labels(args[0], combine(op.name, flow.read[1:], context))
         return result
     return flow.finish(result)

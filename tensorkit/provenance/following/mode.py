@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...base.autograd import ENGINES, backward_heard
 from ...base.frames import direct_caller, warn
@@ -24,11 +24,12 @@ from .context import Context, Site, combine
 from .fast_path import follow_quickly
 from .flow import follow
 from .hooks import HOOK_SETTERS
-from .leaving import EscapeLog, escaping, is_harmless, may_escape
+from .leaving import GIVE_MEMORY, EscapeLog, escaping, is_harmless, may_escape
 from .ops import describe
 from .unreported import unreported_calls
 from ..state.labels import NO_LABELS, Labels, union
-from ..state.tags import Tracked, route_of, tracked_class
+from ..state.storages import record_for
+from ..state.tags import Tracked, labels_of, route_of, tracked_class
 
 # %% ../../../nbs/provenance/following/mode.ipynb #f937212a
 def _for_backward(outer: Context | None) -> Context:
@@ -90,7 +91,8 @@ skip_frame(torch_function, _USE_OPAQUE)
 # %% ../../../nbs/provenance/following/mode.ipynb #ff3e02d1
 @lru_cache(maxsize=8192)
 def _needs_a_look(func: Any) -> bool:
-    return may_escape(describe(func))
+    op = describe(func)
+    return may_escape(op) or op.name in ("detach", "data", "cpu", "clone")  # saving weights starts with one of these
 
 
 class TrackingMode(Context):
@@ -126,10 +128,15 @@ class TrackingMode(Context):
             self.graph_is_exposed = True
         elif op.name in ("grad", "grad=") and func not in ENGINES:
             label_gradient(args[0], self)
+        for scope in self.scopes:
+            if scope.allow and args and isinstance(args[0], nn.Parameter):
+                scope.note_weights(labels_of(args[0]))
         if self.scopes and (tensors := escaping(op, args, kwargs)):
+            if op.name in GIVE_MEMORY:
+                record_for(args[0]).is_exposed = True
             labels = combine(op.name, tensors, self).labels
             if labels and not is_harmless(op, direct_caller()):
-                self.report(op.name, labels)
+                self.report(op.name, labels, tensors)
 
 # %% ../../../nbs/provenance/following/mode.ipynb #082142f3
 class Recording(Scope):
@@ -143,5 +150,5 @@ class Recording(Scope):
         self.read = NO_LABELS
         self.log = EscapeLog()
 
-    def report(self, site: Site, labels: Labels, count: int) -> None:
+    def report(self, site: Site, labels: Labels, count: int, tensors: Sequence[Tensor]) -> None:
         self.log.add(site, labels, count)

@@ -13,7 +13,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
-from ...base.torch_internals import PRIVATE_GETTERS, is_operator, schemas_of
+from ...base.torch_internals import PRIVATE_GETTERS, is_operator, overrides_off, schemas_of
 
 # %% ../../../nbs/provenance/following/ops.ipynb #c6209d12
 Slot = int | str  # an argument's position or keyword
@@ -163,7 +163,7 @@ def describe(func: Any) -> Op:
     if distributed:
         name = f"distributed.{name}"
     views = name == "__getitem__" or any(r.alias_info is not None for s in schemas[:1] for r in s.returns)
-    silent = not {"running_mean", "max_norm", "inplace", "grad_scale", "grads"}.isdisjoint(params)
+    silent = not {"observer_on", "running_mean", "max_norm", "inplace", "grad_scale", "grads"}.isdisjoint(params)
     unread = frozenset(_unread(name, first))
     sizes = frozenset(_sizes(schemas) if schemas else _sizes_by_name(params))
     gives_values = any(map(_gives_values, schemas))
@@ -186,6 +186,9 @@ def roles(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Slots, S
         if op.argument(flag, args, kwargs, default=True):
             statistics = slots("running_mean", "running_var")
             return written | statistics, unread | statistics if "training" in op.params else unread
+    if "observer_on" in op.params:  # quantisation-aware training: an observer that is off learns nothing
+        with overrides_off():
+            return (written if op.argument("observer_on", args, kwargs).any() else frozenset()), unread
     if op.name.startswith("embedding") and op.argument("max_norm", args, kwargs) is not None:
         return written | slots("weight"), unread
     if op.name.startswith(_FUSED_OPTIMISERS) and kwargs.get("grad_scale") is None:

@@ -7,7 +7,7 @@ __all__ = ['unreported_calls', 'masked_tensors']
 
 # %% ../../../nbs/provenance/following/unreported.ipynb #19716492
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +19,8 @@ from ...base.torch_internals import COPY_FOR_MASKING, VMAP_EXIT, innermost
 from ...base.walking import tensors_in
 from .context import Context, combine
 from .flow import label_result
-from ..state.storages import clock, note_write
+from ..state.labels import ANY_LABEL, as_labels, union
+from ..state.storages import clock, note_change, note_write
 from ..state.tags import Tracked, remove_tag, route_of
 
 # %% ../../../nbs/provenance/following/unreported.ipynb #3a3056f0
@@ -48,11 +49,20 @@ def _escaping(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: 
     context = current_mode(Context)
     if context is None:  # the scope is another thread's
         return original(*args, **kwargs)
-    now, tensors = clock.now, tensors_in((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     route = combine(name, tensors, context)
     context.report(name, route.labels)
+    for tensor in tensors:
+        note_change(tensor)
     result = original(*args, **kwargs)
-    return label_result(result, route, tensors, now) if route.labels else result
+    return label_result(result, route, tensors, clock.now) if route.labels else result
+
+
+def _replaying(replay: Callable[..., None], /, *args: Any) -> None:
+    if (context := current_mode(Context)) is not None:
+        read = [scope.read for scope in context.scopes]
+        context.report("CUDAGraph.replay", reduce(union, read, as_labels(ANY_LABEL)))
+    replay(*args)
 
 
 _COPIES = ("scatter", "gather", "broadcast", "broadcast_coalesced")
@@ -60,6 +70,7 @@ unreported_calls = Patch(
     "While a `tracking` scope is open",
     around={
         VMAP_EXIT: _keeping_labels,
+        "torch.cuda.CUDAGraph.replay": _replaying,
         "torch.ScriptFunction.__call__": partial(_escaping, "TorchScript"),
         "torch.ScriptMethod.__call__": partial(_escaping, "TorchScript"),
         **{f"torch.nn.parallel.comm.{name}": partial(_escaping, f"parallel.{name}") for name in _COPIES},

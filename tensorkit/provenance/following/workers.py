@@ -17,10 +17,12 @@ from torch.utils.data import DataLoader
 from ...base.patches import Patch
 from ...base.scopes import current_mode, open_scopes, paused
 from ...base.torch_internals import MAKE_ITERATOR, NEXT_BATCH, dataset_in_workers
+from ...base.walking import tensors_in
 from .leaving import EscapeLog
 from .mode import Recording, TrackingMode
 from ..state.holders import all_labels, holdings
 from ..state.labels import as_labels, lock
+from ..state.storages import note_change
 
 # %% ../../../nbs/provenance/following/workers.ipynb #6f20ba8e
 _inboxes: WeakValueDictionary[int, EscapeLog] = WeakValueDictionary()
@@ -87,6 +89,9 @@ def _reporting(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     batch = next_batch(iterator)
     if (mode := current_mode(TrackingMode)) is not None:
         _report_workers(iterator, mode)
+        if dataset_in_workers(iterator) is not None:
+            for tensor in tensors_in(batch):  # it was made after those escapes, though it arrived before their report
+                note_change(tensor)
     return batch
 
 

@@ -35,7 +35,7 @@ from .journal import Journal
 from ..state.hiding import LabelReader, hide, reveal
 from ..state.history import NO_ROUTE, Route, join
 from ..state.labels import NO_LABELS, union
-from ..state.storages import clock
+from ..state.storages import clock, note_change
 from ..state.tags import add_labels, label_new, labels_of
 from ..state.writes import write_labels
 
@@ -124,6 +124,9 @@ def _training_buffers(module: nn.Module) -> list[Any]:
 def _label_written(targets: dict[int, Any], route: Route, old: dict[int, Tensor], is_settled: bool) -> None:
     "With `is_settled`, these same labels were written last time."
     for key, tensor in targets.items():
+        note_change(tensor)
+        if not route.labels:
+            continue
         if key not in old:
             label_new(tensor, route, clock.now)
         elif not (is_settled and labels_of(tensor) is route.labels):
@@ -172,7 +175,7 @@ class OneOp:
                 result = call.run_followed(self.fn, journal)
         finally:
             route, call.tensors = join(before, Route(call.labels)), call.survivors()
-            targets = _targets(self, call) if route.labels else {}
+            targets = _targets(self, call)
             if not (is_nested and self.is_checked):
                 _label(self, targets, route, call, context)
         if journal is not None:

@@ -18,7 +18,7 @@ from ...base.tensors import find_tensors
 from ...base.torch_internals import FOREACH_TYPES, overrides_off, subclasses_off, version
 from ..following.context import Context, combine, unwatched
 from ..state.labels import covers
-from ..state.storages import writes_to
+from ..state.storages import note_change
 from ..state.tags import tracked_classes
 from ..state.writes import write_labels
 
@@ -26,14 +26,16 @@ from ..state.writes import write_labels
 def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all: bool, context: Context | None) -> None:
     route = combine(name, lane + shared, context)
     if not route.labels:
+        for target in lane:
+            note_change(target)
         return
     if context is not None:
         context.note_read(route)
     parameter, _, *state = lane
     shape = parameter.shape
     for target in lane if writes_all else [parameter, *(tensor for tensor in state if tensor.shape == shape)]:
-        writes = writes_to(target)
-        if writes is None or writes.selectors or not covers(writes.route.labels, route.labels):
+        writes = note_change(target)
+        if writes.selectors or not covers(writes.route.labels, route.labels):
             write_labels(target, route)
         if context is not None:
             context.note_write(target)

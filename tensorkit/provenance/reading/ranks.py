@@ -7,8 +7,9 @@ __all__ = ['PATIENCE', 'is_distributed', 'ask_ranks']
 
 # %% ../../../nbs/provenance/reading/ranks.ipynb #00694e16
 import pickle
-from contextlib import suppress
-from datetime import timedelta
+import time
+import uuid
+import zlib
 from typing import Any
 
 import torch.distributed as dist
@@ -16,17 +17,42 @@ import torch.distributed as dist
 from ...base.torch_internals import default_store
 
 # %% ../../../nbs/provenance/reading/ranks.ipynb #720d04c1
+_PIECE = 4 * 2**20
+
+
+def _put(store: Any, key: str, value: Any) -> None:
+    data = zlib.compress(pickle.dumps(value), 1)
+    starts = range(0, len(data), _PIECE)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", data[start : start + _PIECE])
+    store.set(key, str(len(starts)))
+
+
+def _get(store: Any, key: str) -> Any:
+    pieces = [store.get(f"{key}/{number}") for number in range(int(store.get(key)))]
+    return pickle.loads(zlib.decompress(b"".join(pieces)))
+
+# %% ../../../nbs/provenance/reading/ranks.ipynb #ca048313
+def _read(store: Any, key: str) -> str | None:
+    return store.get(key).decode() if store.check([key]) else None
+
+
 def _meet(store: Any, topic: str, rank: int, size: int, mine: Any, seconds: float) -> dict[int, Any]:
-    tickets = f"tensorkit/{topic}"
-    round_number = (store.add(tickets, 1) - 1) // size
-    keys = [f"{tickets}/{round_number}/{other}" for other in range(size)]
-    store.set(keys[rank], pickle.dumps(mine))
-    with suppress(RuntimeError):  # the time is up
-        store.wait(keys, timedelta(seconds=seconds))
-    left = (round_number + 1) * size - store.add(tickets, 0)
-    if left > 0:
-        store.add(tickets, left)
-    return {other: pickle.loads(store.get(key)) for other, key in enumerate(keys) if store.check([key])}
+    key, heard = f"tensorkit/{uuid.uuid4().hex}", {rank: mine}
+    _put(store, key, mine)
+    store.set(f"tensorkit/{topic}/{rank}", key)
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while True:
+        for other in [other for other in range(size) if other not in heard]:
+            posted = _read(store, f"tensorkit/{topic}/{other}")  # first, or it could be that of their next call
+            reply = _read(store, f"{key}/reply/{other}")
+            if theirs := reply or posted:
+                store.compare_set(f"{theirs}/reply/{rank}", "", key)  # a call is answered once
+            if reply:
+                heard[other] = _get(store, reply)
+        if len(heard) == size or time.monotonic() > deadline:
+            return dict(sorted(heard.items()))
+        time.sleep(pause := min(2 * pause, 0.1))
 
 # %% ../../../nbs/provenance/reading/ranks.ipynb #f64c53b4
 PATIENCE = 20.0  # seconds

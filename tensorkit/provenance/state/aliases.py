@@ -51,7 +51,7 @@ def tracked_alias(data: Tensor, labels: Labels) -> Tensor:
     is_watched = any_function_mode() or in_transform() or in_dual_level()
     is_plain = type(data) is Tensor and not (is_watched or data.requires_grad)
     alias = data.detach() if is_plain else untracked_alias(data)
-    is_unlabelled = is_plain and (not now or writes_to(data) is None)
+    is_unlabelled = is_plain and (not now or (writes := writes_to(data)) is None or not writes.written_at)
     label_new(alias, Route(labels) if is_unlabelled else join(route_of(data), Route(labels)), now)
     earlier = origin_of(data)  # one link, so that tracking in a loop builds no chain
     vars(alias)["_origin"] = data if earlier is None else earlier

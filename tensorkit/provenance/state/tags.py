@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Tag', 'NEVER_LOOKED', 'tracked_classes', 'Tracked', 'tracked_class', 'untracked_class', 'plain_class',
-           'user_attributes', 'set_tag', 'remove_tag', 'has_graph', 'labels_of', 'route_of', 'add_labels', 'label_new']
+           'user_attributes', 'born_at', 'set_tag', 'remove_tag', 'has_graph', 'labels_of', 'route_of', 'add_labels',
+           'label_new']
 
 # %% ../../../nbs/provenance/state/tags.ipynb #0011efdd
 from contextlib import nullcontext
@@ -90,8 +91,15 @@ def plain_class(tensor: Tensor) -> type[Tensor]:
 
 def user_attributes(tensor: Tensor) -> dict[str, object]:
     "What `tensor` carries in its `__dict__` apart from tracking."
-    ours = ("_tag", "_origin", IS_PARAMETER) if plain_class(tensor) is nn.Parameter else ("_tag", "_origin")
+    ours = ["_tag", "_born", "_origin", *([IS_PARAMETER] if plain_class(tensor) is nn.Parameter else [])]
     return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def born_at(tensor: Tensor) -> int | None:
+    "The time at which an op made `tensor`, if it has been tracked from the start."
+    attributes = vars(tensor)
+    born: int | None = attributes.get("_born", attributes["_tag"][1]) if "_tag" in attributes else None
+    return born
 
 
 def set_tag(tensor: Tensor, tag: Tag) -> None:
@@ -102,6 +110,7 @@ def set_tag(tensor: Tensor, tag: Tag) -> None:
     if cls is nn.Parameter:
         vars(tensor)[IS_PARAMETER] = True
         cls = Tensor
+    vars(tensor).setdefault("_born", born_at(tensor))  # the first tag tells, and is about to go
     vars(tensor)["_tag"] = tag
     if not issubclass(cls, Tracked):
         tensor.__class__ = tracked_class(cls)
@@ -137,7 +146,7 @@ def route_of(tensor: Tensor) -> Route:
         return route_of(innermost(tensor))
     else:
         route, looked_at = NO_ROUTE, now
-    if now and (writes := writes_to(tensor)) is not None:
+    if now and (writes := writes_to(tensor)) is not None and writes.written_at:
         route = caught_up(route, looked_at, writes, looked_at < writes.replaced_at and has_graph(tensor))
     for inner in inner_tensors(tensor):
         route = join(route, route_of(inner))

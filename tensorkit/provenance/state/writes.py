@@ -13,30 +13,35 @@ from ...base.torch_internals import overrides_off, view_base
 from .aliases import origin_of
 from .history import Route, join
 from .labels import covers
-from .storages import note_replacement, note_write, selectors_among, writes_to
+from .owners import other_owners
+from .storages import note_change, note_replacement, note_write, selectors_among
 from .tags import add_labels, has_graph, remove_tag, route_of
 
 # %% ../../../nbs/provenance/state/writes.ipynb #ec6b6be0
-def _tag_owners(target: Tensor) -> None:
-    owner: Tensor | None = target
+def _tag_owners(target: Tensor, is_first: bool) -> None:
+    known = [target]
     with overrides_off():
-        while owner is not None:
-            route_of(owner)
+        for owner in known:
             base = view_base(owner)
-            owner = origin_of(owner) if base is None else base
+            if (behind := origin_of(owner) if base is None else base) is not None:
+                known.append(behind)
+        others = other_owners(known) if is_first and target.is_leaf else []
+    for owner in known + others:
+        route_of(owner)
 
 
 def write_labels(target: Tensor, route: Route) -> None:
     "Account for a write into `target` that was computed from values with these labels."
-    writes = writes_to(target)
-    if writes is not None and writes.selectors:
+    writes = note_change(target)
+    if writes.selectors:
         route = join(route, selectors_among(route_of(target), writes))
     if not route.labels:
         return
-    if writes is None or not covers(writes.route.labels, route.labels):
+    is_first = not writes.route.labels
+    if not covers(writes.route.labels, route.labels):
         note_write(target, route)
         add_labels(target, route)  # not every layout has a storage
-    _tag_owners(target)
+    _tag_owners(target, is_first)
 
 # %% ../../../nbs/provenance/state/writes.ipynb #08bbf8ec
 def overwrite_labels(target: Tensor, route: Route) -> None:
@@ -44,14 +49,15 @@ def overwrite_labels(target: Tensor, route: Route) -> None:
     if covers(route.labels, route_of(target).labels) or has_graph(target) or not fills_storage(target):
         write_labels(target, route)
         return
-    if (writes := writes_to(target)) is not None:
-        route = join(route, selectors_among(route_of(target), writes))
+    writes = note_change(target)
+    route, is_first = join(route, selectors_among(route_of(target), writes)), not writes.route.labels
     note_replacement(target, route)
-    _tag_owners(target)
+    _tag_owners(target, is_first and bool(route.labels))
 
 # %% ../../../nbs/provenance/state/writes.ipynb #dd6c4ef0
 def rebind_labels(target: Tensor, route: Route) -> None:
     "Account for `target` having been pointed at memory with these labels."
+    note_change(target)
     if not has_graph(target):
         remove_tag(target)
     add_labels(target, route)

@@ -97,7 +97,11 @@ website:
               - provenance/following/mode.ipynb
               - provenance/following/workers.ipynb
               - provenance/one_op/optimisers.ipynb
+              - provenance/one_op/graphs.ipynb
+              - provenance/one_op/compiled.ipynb
               - provenance/one_op/declared.ipynb
+              - provenance/one_op/arguments.ipynb
+              - provenance/one_op/results.ipynb
               - provenance/one_op/journal.ipynb
               - provenance/one_op/calls.ipynb
               - provenance/reading/datasets.ipynb

@@ -154,7 +154,6 @@ def test_one_tracking_object_in_several_threads(x):
 
 
 @recorders
-@pytest.mark.filterwarnings("ignore:torch.compile runs eagerly")
 def test_a_scope_inside_a_compiled_function(scope, x):
     def function(x):
         with scope() as report:

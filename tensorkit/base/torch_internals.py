@@ -4,17 +4,18 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE', 'any_function_mode', 'function_modes',
-           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILED_NODE', 'active_compiler',
-           'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
-           'START_ITERATOR', 'NEXT_BATCH', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING',
-           'CONVERT_MODULE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
-           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'skip_frame', 'never_trace',
-           'graph_alias', 'view_base', 'version', 'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level',
-           'innermost', 'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of',
-           'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard', 'uncompiled',
-           'HookedModule', 'being_swapped', 'autograd_modes', 'backward_node', 'in_custom_forward', 'hooks_of',
-           'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
-           'with_lazy_bits', 'decomposition_of']
+           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'START_TRACING', 'MAKE_VARIABLE', 'HAS_MODES',
+           'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER', 'PRIVATE_GETTERS',
+           'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH',
+           'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE',
+           'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
+           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
+           'never_trace', 'graph_alias', 'view_base', 'version', 'count_owners', 'sparse_values', 'sparse_entries',
+           'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of',
+           'children_of', 'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard',
+           'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes', 'backward_node', 'in_backward',
+           'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of',
+           'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -70,9 +71,15 @@ def stays_lowest(mode: object) -> bool:
     return isinstance(mode, DeviceContext) and hasattr(mode, "old_device")
 
 # %% ../../nbs/base/torch_internals.ipynb #926ef5b3
+def _first_gradients(*args: Any, **kwargs: Any) -> Any:
+    "torch checks a loss and makes its gradient of one in six calls, which no mode needs to hear."
+    with overrides_off():
+        return torch.autograd._make_grads(*args, **kwargs)
+
+
 def _without_dispatch(func: Callable[..., Any]) -> Callable[..., Any]:
     "A copy of one of torch's Python functions that never hands itself to a subclass or a mode."
-    namespace = {**func.__globals__, "has_torch_function": lambda _: False}
+    namespace = {**func.__globals__, "has_torch_function": lambda _: False, "_make_grads": _first_gradients}
     copy = FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy
@@ -113,31 +120,30 @@ def never_compile(func: Fn) -> Fn:
     return func
 
 # %% ../../nbs/base/torch_internals.ipynb #c28f17e9
-COMPILED_NODE = "CompiledFunctionBackward"  # the backward pass of a whole compiled graph
-
-
-def skip_frame(func: Fn, explanation: str) -> Fn:
-    "Make `torch.compile` break its graph at `func` and run it eagerly, but stay on for what it calls."
+def only_inline(func: Fn) -> Fn:
+    "Let `torch.compile` trace `func` as part of a caller, and never as a frame of its own."
     if hasattr(_frames, "set_code_exec_strategy"):
-        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-        _frames.set_code_exec_strategy(func.__code__, strategy)
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(func.__code__, _frames._FrameExecStrategy(skip, skip))
     else:
         _frames.skip_code(func.__code__)
-    vars(func).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=explanation)
+    vars(func)["is_only_inlined"] = True
     return func
 
+# %% ../../nbs/base/torch_internals.ipynb #39a8fb75
+START_TRACING = "torch._guards.TracingContext.__init__"
+MAKE_VARIABLE = "torch._dynamo.variables.builder.wrap_fx_proxy"  # gives each tensor its stand-in for tracing
+HAS_MODES = "torch._dynamo.variables.torch_function.SymbolicTorchFunctionState.in_torch_function_mode"
+COMPILE_GRAPH = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
+FIRST_RUN_TYPES = "torch._functorch._aot_autograd.runtime_wrappers.HANDLED_TYPES"  # not in older torch
+COMPILED_NODE = "CompiledFunctionBackward"  # the backward pass of a whole compiled graph
+COLLECTIVES = ("_c10d_functional", "c10d")  # the namespaces of their operators
 
-def _compiler_by_trial() -> Any:
-    "In torch 2.6 the direct question drops a reference each time, until Python crashes."
-    compiler = _frames.set_eval_frame(None)
-    _frames.set_eval_frame(compiler)
-    return compiler
 
-
-skip_frame(_compiler_by_trial, "it asks whether the compiler is on")
-active_compiler: Callable[[], Any] = (
-    _frames.get_eval_frame_callback if torch.__version__ >= "2.13" else _compiler_by_trial
-)
+def always_trace(cls: type[Tensor]) -> None:
+    "Let tensors of `cls` into compiled graphs. torch 2.6 admits only the subclasses on a list."
+    if torch.__version__ < "2.7":
+        importlib.import_module("torch._dynamo.config").traceable_tensor_subclasses.add(cls)
 
 # %% ../../nbs/base/torch_internals.ipynb #6c4fec46
 def never_trace(cls: type[Tensor]) -> None:
@@ -330,6 +336,10 @@ def backward_node() -> str | None:
     return None if node is None else str(node.name())
 
 
+def in_backward() -> bool:
+    return _graph_task() != -1
+
+
 def in_custom_forward() -> bool:
     "Whether this thread is in the `forward` of an `autograd.Function`, where forward differentiation is off too."
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -360,6 +370,7 @@ PARSE_TO = "_parse_to"  # reads the arguments of `Module.to`
 FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._get_grad_fn_or_grad_acc")
 COPY_FOR_MASKING = "torch.masked.MaskedTensor._preprocess_data"  # clones the data and the mask
 CONVERT_MODULE = "torch.nn.modules.module._apply"
+GATHER_STATE = "_init_group"  # an optimiser's method that lists the gradients and the state for a step
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"
 

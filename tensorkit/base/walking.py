@@ -94,8 +94,8 @@ class Found:
     objects: dict[int, Any]
 
 
-def walk(value: Any, parts: Parts = parts_of) -> Found:
-    "Everything that `value` holds, at any depth."
+def walk(value: Any, parts: Parts = parts_of, shorten: Callable[[Any, Any], Any] | None = None) -> Found:
+    "Everything that `value` holds, at any depth. `shorten` may choose among the parts of a long container."
     tensors: dict[int, Tensor] = {}
     objects: dict[int, Any] = {}
     waiting: list[Collection[Any]] = [(value,)]
@@ -107,7 +107,8 @@ def walk(value: Any, parts: Parts = parts_of) -> Found:
                 tensors[id(item)] = item
             elif id(item) not in objects:
                 objects[id(item)] = item
-                waiting.append(parts(item))
+                if inner := parts(item):
+                    waiting.append(shorten(item, inner) if len(inner) > 128 and shorten else inner)
     return Found(tensors, objects)
 
 

@@ -61,7 +61,7 @@ def _declaration(name: str, declared: Any) -> tuple[Any, ...]:
             raise TypeError(
                 f"{name} takes tensors, modules, optimisers and containers of them, not {type(leaf).__name__}"
             )
-    return (declared,)
+    return () if isinstance(declared, tuple) and not declared else (declared,)
 
 # %% ../../nbs/provenance/speed.ipynb #a06b5174
 def opaque(
@@ -70,7 +70,7 @@ def opaque(
     reads: Any = (),  # Labelled tensors, modules and optimisers that `fn` uses beside its arguments
     writes: Any = (),  # Those that it changes. A module stands for its gradients too
 ) -> Fn:  # A callable that takes the same arguments. For a module, a module with the same state
-    """`fn` as one op, which runs on plain tensors and unwatched, also inside `tracking()`.
+    """`fn` as one op, which runs unwatched, also inside `tracking()`.
 
     The labels of the arguments, of `reads` and of `writes` go to every tensor in the result, to all of `writes`, and
     to arguments that are changed in place, even if `fn` raises.

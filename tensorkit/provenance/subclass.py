@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from ..base.torch_internals import any_function_mode, overrides_off
 from .following.mode import torch_function
 from .following.unreported import masked_tensors
+from .one_op.compiled import compiler_awaited
 from .one_op.optimisers import optimisers_as_one_op
 from .state.aliases import alias_of_class, tracked_alias, untracked_alias
 from .state.labels import as_labels, show_labels
-from .state.tags import Tracked, route_of
+from .state.tags import Tracked, plain_class, route_of
 from .stored import deepcopy_tracked, reduce_tracked
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
@@ -67,10 +68,15 @@ class ProvenanceTensor(Tracked):
         super().on_first_use()
         optimisers_as_one_op.keep()
         masked_tensors.keep()
+        compiler_awaited.keep()
 
     def as_subclass(self, cls: Any) -> Any:
         "The tracked form of `cls`. torch's own method would drop the labels."
         return alias_of_class(self, cls)
+
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, expected: Any = None) -> Tensor | None:
+        "A compiled backward pass asks this of a gradient whose class it did not expect."
+        return untracked_alias(self) if expected is plain_class(self) else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return reduce_tracked(self, protocol)

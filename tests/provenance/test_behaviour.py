@@ -326,7 +326,6 @@ def test_operators_declare_their_writes():
 
 @scopes
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.filterwarnings("ignore:torch.compile runs eagerly")
 def test_compile(backend, scope):
     torch.compiler.reset()
     layer = nn.Linear(3, 3)

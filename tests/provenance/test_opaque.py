@@ -7,7 +7,6 @@ import inspect
 import pickle
 import random
 import types
-import warnings
 import weakref
 
 import pytest
@@ -164,8 +163,7 @@ def test_twelve_labels_give_one_graph(backend, scope):
         opaque(torch.compile(model, backend=counting, fullgraph=True)),
         torch.optim.AdamW(model.parameters()),
     )
-    with scope(), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*opaque")
+    with scope():
         for label in range(12):
             optimiser.zero_grad()
             fast(track(torch.randn(4, 2), label)).square().mean().backward()
@@ -187,18 +185,6 @@ def test_an_opaque_model_inside_an_opaque_step():
     assert labels(model[0].weight) == labels(model[0].running_mean) == {0, 1, 2}
 
 
-@pytest.mark.parametrize("how", ["input", "weights", "scope"])
-def test_compiling_without_opaque_warns_once(how):
-    torch.compiler.reset()
-    for _ in range(2):  # the second model meets code that the compiler has given up on
-        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
-        compiled = torch.compile(track(model, "a") if how == "weights" else model, backend="eager")
-        with pytest.warns(UserWarning) as caught, tracking() if how == "scope" else contextlib.nullcontext():
-            results = [compiled(ones("a") if how == "input" else torch.ones(2)) for _ in range(3)]
-        assert len([w for w in caught if "opaque" in str(w.message)]) == 1
-        assert labels(results) == (set() if how == "scope" else {"a"})
-
-
 def undeclared_writes():
     total, log, other = torch.zeros(2), [], nn.Linear(2, 1)
     return {
@@ -207,6 +193,10 @@ def undeclared_writes():
         "a list": lambda x: log.append(x * 2),
         "an attribute": lambda x: setattr(other, "cache", x * 2),
         "a gradient": lambda x: other(x).backward(),
+        "other memory": lambda x: setattr(total, "data", x * 2),
+        "through NumPy": lambda x: total.copy_(torch.from_numpy(x.numpy())).sum(),
+        "an array's memory": lambda x: setattr(total, "data", torch.from_numpy(x.numpy() * 2)),
+        "a tensor from NumPy": lambda x: log.append(torch.from_numpy(x.numpy() * 2)),
     }
 
 

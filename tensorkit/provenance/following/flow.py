@@ -92,7 +92,7 @@ class Flow:
         "Label what the op wrote and returned."
         for scope in self.context.scopes if self.context is not None else ():
             if scope.journal is not None:
-                scope.journal.note_op(self.read, self.targets if self.route.labels else [], result)
+                scope.journal.note_op(self.read, self.targets, result, bool(self.route.labels))
         if self.op.name not in ("requires_grad_", "detach_", "share_memory_"):
             for target in self.targets:
                 note_change(target)
@@ -172,5 +172,8 @@ def follow(
         return result
     if is_rebound:
         rebind_labels(args[0], combine(op.name, flow.read[1:], context))
+        for scope in context.scopes if context is not None else ():
+            if scope.journal is not None:
+                scope.journal.note_rebinding(args[0])
         return result
     return flow.finish(result)

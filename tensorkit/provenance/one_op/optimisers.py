@@ -7,6 +7,8 @@ __all__ = ['optimisers_as_one_op']
 
 # %% ../../../nbs/provenance/one_op/optimisers.ipynb #b05997c1
 from collections.abc import Callable
+from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,11 +16,22 @@ from torch import Tensor, nn
 
 from ...base.patches import Patch
 from ...base.scopes import current_mode
-from ...base.tensors import find_tensors
-from ...base.torch_internals import FOREACH_TYPES, overrides_off, subclasses_off, version
+from ...base.tensors import ATOMS, find_tensors
+from tensorkit.base.torch_internals import (
+    FOREACH_TYPES,
+    GATHER_STATE,
+    any_function_mode,
+    function_modes,
+    in_backward,
+    overrides_off,
+    subclasses_off,
+    version,
+)
 from ..following.context import Context, combine, unwatched
-from ..state.labels import covers
-from ..state.storages import note_change
+from ..state.hiding import Veil, current_veil, tagged_labels
+from ..state.history import Route
+from ..state.labels import NO_LABELS, covers, union
+from ..state.storages import clock, note_change, record_for
 from ..state.tags import tracked_classes
 from ..state.writes import write_labels
 
@@ -41,35 +54,76 @@ def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all:
             context.note_write(target)
 
 # %% ../../../nbs/provenance/one_op/optimisers.ipynb #a0410e04
+def _label_step(
+    name: str, lists: list[Any], shared: list[Tensor], writes_all: list[bool], context: Context | None
+) -> None:
+    lasting = [*shared, *lists[0], *chain.from_iterable(lists[2:])]  # gradients come and go
+    labels = tagged_labels(lasting + lists[1])
+    summary = clock.now, list(map(id, lasting)), labels, writes_all
+    record = record_for(lists[0][0])
+    if summary == record.last_step and not (context is not None and (context.history or context.backward_route)):
+        if context is not None:
+            distinct = {id(each): each for each in labels if each}
+            context.note_read(Route(reduce(union, distinct.values(), NO_LABELS)))
+        return
+    for is_written, *lane in zip(writes_all, *lists, strict=True):
+        _label_lane(name, [item for item in lane if item is not None], shared, is_written, context)
+    record.last_step = summary  # if that changed a label, the clock has moved on
+
+
 def _step(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None) -> Any:
-    values = (*args, *kwargs.values())
     with overrides_off():
         versions = list(map(version, args[1]))
     try:
         with unwatched(), subclasses_off():
             return original(*args, **kwargs)
     finally:
-        lists = [value for value in values if type(value) is list and len(value) == len(versions)]
-        shared = find_tensors([value for value in values if not any(value is each for each in lists)], [])
+        lists: list[Any] = []
+        shared: list[Any] = []
+        for value in (*args, *kwargs.values()):
+            (lists if type(value) is list and len(value) == len(versions) else shared).append(value)
         is_scaled = kwargs.get("grad_scale") is not None or kwargs.get("found_inf") is not None
         with overrides_off():
-            for before, *lane in zip(versions, *lists, strict=True):
-                writes_all = is_scaled or version(lane[1]) != before
-                _label_lane(original.__name__, [item for item in lane if item is not None], shared, writes_all, context)
+            writes_all = [is_scaled or version(each) != before for each, before in zip(args[1], versions, strict=True)]
+            if versions:
+                _label_step(original.__name__, lists, find_tensors(shared, []), writes_all, context)
 
 # %% ../../../nbs/provenance/one_op/optimisers.ipynb #1cfb3be1
+def _is_hidden(veil: Veil, values: list[Any]) -> bool:
+    parts = [value if type(value) is list else [value] for value in values if type(value) not in ATOMS]
+    return veil.hidden.issuperset(map(id, chain.from_iterable(parts)))
+
+
 def _as_one_op(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (len(args) < 2 or torch.compiler.is_compiling() or torch.is_grad_enabled()):
-        tracked, context = tracked_classes[Tensor], current_mode(Context)
+        tracked, context = tracked_classes[Tensor], current_mode(Context) if any_function_mode() else None
         classes = {*map(type, args[0]), *map(type, args[1])}
         if (context is not None or tracked in classes) and classes <= {Tensor, nn.Parameter, tracked}:
-            return _step(original, args, kwargs, context)
+            if context is not None or (veil := current_veil()) is None:
+                return _step(original, args, kwargs, context)
+            if _is_hidden(veil, [*args[:1], *args[2:], *kwargs.values()]):  # a gradient's labels were heard before
+                with subclasses_off():  # the opaque call answers for it
+                    return original(*args, **kwargs)
     return original(*args, **kwargs)
 
 
-_ELEMENT_WISE = "adadelta adagrad adam adamax adamw asgd nadam radam rmsprop rprop sgd"
+def _gathering(gather: Callable[..., Any], optimiser: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    "Before a step, an optimiser asks each parameter many questions, and reads no value."
+    tracked, classes = tracked_classes[Tensor], set(map(type, group["params"]))
+    is_ours = tracked in classes and classes <= {Tensor, nn.Parameter, tracked}
+    has_other_modes = any_function_mode() and not all(isinstance(mode, Context) for mode in function_modes())
+    if not is_ours or has_other_modes or torch.compiler.is_compiling() or in_backward():
+        return gather(optimiser, group, *args, **kwargs)
+    with overrides_off():
+        return gather(optimiser, group, *args, **kwargs)
+
+
+_ELEMENT_WISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 optimisers_as_one_op = Patch(
     "From the first label or scope",
-    around={f"torch.optim.{name}.{name}": _as_one_op for name in _ELEMENT_WISE.split()},
+    around={
+        **{f"torch.optim.{name.lower()}.{name.lower()}": _as_one_op for name in _ELEMENT_WISE},
+        **{f"torch.optim.{name}.{GATHER_STATE}": _gathering for name in _ELEMENT_WISE},
+    },
     values=dict.fromkeys(FOREACH_TYPES, lambda types: [*types, tracked_classes[Tensor]]),
 )

@@ -9,6 +9,7 @@ __all__ = ['assignments_heard', 'note_use', 'last_change']
 import gc
 import math
 from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -51,22 +52,38 @@ _assigned_at = WeakIdKeyDictionary()
 
 def _assigning(assign: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     values = (*args, *kwargs.values())
-    if not torch.compiler.is_compiling() and not all(type(value) in (str, bool, int, type(None)) for value in values):
+    if not torch.compiler.is_dynamo_compiling() and not all(
+        type(value) in (str, bool, int, type(None)) for value in values
+    ):
         _assigned_at[module] = clock.now
     assign(module, *args, **kwargs)
 
 
 def _new_parameter(new: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     parameter = new(*args, **kwargs)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         note_change(parameter)
     return parameter
 
 
-_ASSIGNMENTS = ("__setattr__", "register_parameter", "register_buffer")
+def _heard_setattr(assign: Callable[..., None]) -> Callable[..., None]:
+    "The compiler knows `__setattr__` by its code, so it must not share that with the other stand-ins."
+
+    @wraps(assign)
+    def stand_in(module: nn.Module, name: str, value: Any) -> None:
+        _assigning(assign, module, name, value)
+
+    return stand_in
+
+
 assignments_heard = Patch(
     "From a `tracking` scope's first escape to its end",
-    {"torch.nn.Parameter.__new__": _new_parameter, **{f"torch.nn.Module.{name}": _assigning for name in _ASSIGNMENTS}},
+    around={
+        "torch.nn.Parameter.__new__": _new_parameter,
+        "torch.nn.Module.register_parameter": _assigning,
+        "torch.nn.Module.register_buffer": _assigning,
+    },
+    values={"torch.nn.Module.__setattr__": _heard_setattr},
 )
 
 # %% ../../../nbs/provenance/state/ages.ipynb #0b78e088

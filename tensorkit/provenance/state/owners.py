@@ -7,12 +7,12 @@ __all__ = ['live_tensors', 'other_owners']
 
 # %% ../../../nbs/provenance/state/owners.ipynb #e5b590bd
 import gc
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
 
 from ...base.frames import caller_line
 from ...base.tensors import storage_of
@@ -30,7 +30,7 @@ def _on(storage: Any, objects: Iterable[Any]) -> dict[int, Tensor]:
     return {id(tensor): tensor for tensor in live_tensors(objects) if storage_of(tensor) is storage}
 
 # %% ../../../nbs/provenance/state/owners.ipynb #44653af1
-_holders: dict[int, list[weakref.ref[Any]]] = {}  # by the id of the storage
+_holders: dict[int, list[WeakIdRef]] = {}  # by the id of the storage
 
 
 def _held_by(holder: Any) -> list[Any]:
@@ -47,7 +47,7 @@ def _take_census() -> None:
     holders = {id(tensor): module for module in modules for tensor in live_tensors(_held_by(module))}
     _holders.clear()
     for tensor in live_tensors(everything):
-        _holders.setdefault(id(storage_of(tensor)), []).append(weakref.ref(holders.get(id(tensor), tensor)))
+        _holders.setdefault(id(storage_of(tensor)), []).append(WeakIdRef(holders.get(id(tensor), tensor)))
 
 
 def _in_census(storage: Any) -> dict[int, Tensor]:

@@ -8,6 +8,7 @@ __all__ = ['clock', 'Clock', 'Writes', 'writes_to', 'record_for', 'note_change',
 
 # %% ../../../nbs/provenance/state/storages.ipynb #bdb789c2
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -42,6 +43,7 @@ class Writes:
     retired_written_at: int = 0
     seen_at: int = 0  # when this record was made
     changed_at: int = 0  # when values, labelled or not, were last put in the memory
+    last_step: Any = None  # an optimiser's note of a step that changed no label
     is_exposed: bool = False  # whether the memory has been handed to NumPy, which can write to it unheard
 
 
@@ -73,6 +75,7 @@ def note_write(tensor: Tensor, route: Route) -> None:
     with lock:
         writes = record_for(tensor)
         if not covers(writes.route.labels, route.labels):
+            writes.written_at = clock.now = clock.now + 1  # first too, in case Ctrl-C comes between
             writes.route = join(writes.route, route)
             writes.written_at = clock.now + 1
             clock.now += 1  # last, so that whoever sees the tick also sees the labels

@@ -8,7 +8,6 @@ __all__ = ['Tag', 'NEVER_LOOKED', 'tracked_classes', 'Tracked', 'tracked_class',
            'label_new']
 
 # %% ../../../nbs/provenance/state/tags.ipynb #0011efdd
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, ClassVar
 
@@ -22,7 +21,6 @@ from tensorkit.base.torch_internals import (
     in_transform,
     innermost,
     overrides_off,
-    subclasses_off,
 )
 from .history import NO_ROUTE, Route, Step, join
 from .labels import NO_LABELS, Labels
@@ -31,13 +29,13 @@ from .storages import caught_up, clock, writes_to
 # %% ../../../nbs/provenance/state/tags.ipynb #03ab9957
 Tag = tuple[Labels, int, Step | None]  # bare, since every op makes one and a named tuple takes ten times as long
 NEVER_LOOKED = -1
-_GRAD: Any = Tensor.grad
 
 
 class Tracked(Tensor):
     "The state of a tracked tensor. Its first subclass supplies the behaviour."
 
     _tag: Tag = (NO_LABELS, NEVER_LOOKED, None)
+    _born: int | None  # the time in its first tag, once that has been replaced
     _origin: Tensor | None = None  # the tensor that `track_provenance` was given
     plain_class: ClassVar[type[Tensor]] = Tensor
 
@@ -48,22 +46,8 @@ class Tracked(Tensor):
     @classmethod
     def on_first_use(cls) -> None:
         "Whatever must be set up in torch for this class, which importing may not do."
-        torch_internals.never_trace(cls)
-
-    @property
-    def grad(self) -> Tensor | None:
-        "A gradient has labels of its own, and an optimiser asks for it so often that going through torch would show."
-        with subclasses_off() if self.plain_class is Tensor else nullcontext():
-            return _GRAD.__get__(self)  # type: ignore[no-any-return]
-
-    @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
-        with subclasses_off() if self.plain_class is Tensor else nullcontext():
-            _GRAD.__set__(self, gradient)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
+        if cls.plain_class is not Tensor:  # the compiler can take only the ordinary one for a plain tensor
+            torch_internals.never_trace(cls)
 
 
 tracked_classes: dict[type[Tensor], type[Tracked]] = {}
@@ -120,6 +104,7 @@ def remove_tag(tensor: Tensor) -> None:
     "Make `tensor` untracked in place."
     if isinstance(tensor, Tracked):
         tensor.__dict__, tensor.__class__ = user_attributes(tensor), plain_class(tensor)  # type: ignore[assignment]
+        clock.tick()  # for those who take an unchanged clock to mean that no label has gone
 
 # %% ../../../nbs/provenance/state/tags.ipynb #c5f77fe7
 def has_graph(tensor: Tensor) -> bool:

@@ -24,6 +24,7 @@ website:
           - construct/batching.ipynb
           - provenance/functions.ipynb
           - provenance/scope.ipynb
+          - trainers/tracked.ipynb
           - provenance/speed.ipynb
           - provenance/files.ipynb
           - provenance/subclass.ipynb
@@ -112,6 +113,10 @@ website:
               - provenance/reading/describing.ipynb
               - provenance/escapes.ipynb
               - provenance/stored.ipynb
+              - trainers/rows.ipynb
+              - trainers/runs.ipynb
+              - trainers/hugging_face.ipynb
+              - trainers/pytorch_lightning.ipynb
           - section: Constraints
             contents:
               - constraints/protocol.ipynb

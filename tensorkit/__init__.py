@@ -25,6 +25,7 @@ from .provenance.scope import tracking
 from .provenance.speed import opaque
 from .provenance.subclass import ProvenanceTensor
 from .syncs.scopes import SyncError, allow_syncs, find_syncs, forbid_syncs
+from .trainers.tracked import track_trainer
 
 __all__ = [
     "Bounds",
@@ -57,6 +58,7 @@ __all__ = [
     "save_provenance",
     "tensor",
     "track_provenance",
+    "track_trainer",
     "tracking",
     "unconstrain",
 ]

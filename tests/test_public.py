@@ -66,6 +66,7 @@ UNRELEASED = {
     "tracking.check": "(self, x, label, *, timeout=20.0, chosen=True)",
     "save_provenance": "(model, path, *, timeout=20.0, trainable_only=False, chosen=True)",
     "read_provenance": "(path)",
+    "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
 PINNED = SIGNATURES | EXTENDED | UNRELEASED
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}

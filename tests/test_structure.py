@@ -13,6 +13,7 @@ import torch
 
 import tensorkit
 from tensorkit.base.patches import PATCHES
+from tensorkit.trainers.hugging_face import PRIVATE
 
 PACKAGE = Path(tensorkit.__file__).parent
 MODULES = {
@@ -35,7 +36,7 @@ def imported_by(module):
 @pytest.mark.parametrize("module", MODULES)
 def test_parts_do_not_import_each_other(module):
     part = module.split(".")[0]
-    allowed = {part, "base", "provenance"} if part == "analysis" else {part, "base"}
+    allowed = {part, "base", "provenance"} if part in ("analysis", "trainers") else {part, "base"}
     assert {name.split(".")[0] for name in imported_by(module)} <= allowed
 
 
@@ -184,7 +185,7 @@ def calls(tree, *names):
 
 @pytest.mark.parametrize("module", OUTSIDE)
 def test_private_torch_apis_are_named_in_one_module(module):
-    assert not private_names(MODULES[module])
+    assert private_names(MODULES[module]) == (set(PRIVATE) if module == "trainers.hugging_face" else set())
 
 
 @pytest.mark.parametrize(
@@ -235,6 +236,7 @@ CHANGES = """
 def test_importing_patches_nothing_and_needs_no_optional_library(run_python):
     ending = """
     optional = "pandas polars pyarrow scipy PIL pyro gpytorch matplotlib nbdev fastcore torch._dynamo"
+    optional += " transformers lightning"
     patched = [name for _, name in changed() if "safe_globals" not in name]  # `torch.load` is told of tracked tensors
     print(patched, live_targets(), list(hooks), [name for name in optional.split() if name in sys.modules])
     """

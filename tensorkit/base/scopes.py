@@ -102,7 +102,6 @@ class Scope:
         self.mode_class, self.switches, self.allow = mode_class, list(switches), _as_globs(allow)
         self.pauses: list[object] = []  # the asyncio task that asked for each, or None
         self._openings: list[tuple[ScopeMode, ExitStack]] = []
-        self._late: set[Switch] = set()
 
     def is_paused(self) -> bool:
         return bool(self.pauses) and (_current_task() is None or not {None, _current_task()}.isdisjoint(self.pauses))
@@ -124,12 +123,11 @@ class Scope:
         return self
 
     def switch_on(self, switch: Switch) -> None:
-        "Hold one more switch until the scope closes. This is for one that few scopes need."
-        if switch not in self._late and self._openings:
-            self._late.add(switch)
-            switches = self._openings[0][1]
-            switches.callback(self._late.discard, switch)
-            switches.enter_context(switch)
+        "Hold one more switch from now on, whenever the scope is open. This is for one that few scopes need."
+        if switch not in self.switches:
+            self.switches.append(switch)
+            for _, held in self._openings:
+                held.enter_context(switch)
 
     @never_compile
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

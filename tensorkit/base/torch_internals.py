@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE', 'any_function_mode', 'function_modes',
            'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'START_TRACING', 'MAKE_VARIABLE', 'HAS_MODES',
-           'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER', 'PRIVATE_GETTERS',
-           'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH',
-           'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE',
+           'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER',
+           'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR', 'START_ITERATOR',
+           'NEXT_BATCH', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE',
            'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
            'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
            'never_trace', 'graph_alias', 'view_base', 'version', 'count_owners', 'sparse_values', 'sparse_entries',
@@ -136,6 +136,7 @@ MAKE_VARIABLE = "torch._dynamo.variables.builder.wrap_fx_proxy"  # gives each te
 HAS_MODES = "torch._dynamo.variables.torch_function.SymbolicTorchFunctionState.in_torch_function_mode"
 COMPILE_GRAPH = "torch._dynamo.output_graph.OutputGraph.call_user_compiler"
 FIRST_RUN_TYPES = "torch._functorch._aot_autograd.runtime_wrappers.HANDLED_TYPES"  # not in older torch
+READ_HANDLER = "torch._dynamo.variables.builder.build_torch_function_fn"  # only in older torch
 COMPILED_NODE = "CompiledFunctionBackward"  # the backward pass of a whole compiled graph
 COLLECTIVES = ("_c10d_functional", "c10d")  # the namespaces of their operators
 

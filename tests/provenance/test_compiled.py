@@ -33,6 +33,8 @@ class Counting:
 
 
 def gpt2():
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch cannot compile today's transformers, even on plain tensors")
     config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, use_cache=False)
     model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph

@@ -168,6 +168,39 @@ def test_the_attributes_of_a_dataset(name, verdict, scope):
     assert verdicts(t, model, "a") == [verdict] * 2
 
 
+class Described(Texts):
+    std, count = (0.5, 0.5), 2
+
+    def mean(self):
+        return 0.5
+
+    def positives(self):
+        return 2
+
+
+@pytest.mark.parametrize("read", [lambda d: d.std, lambda d: d.mean(), lambda d: d.positives()])
+def test_the_statistics_of_a_dataset(read):
+    dataset = track(Described(3), "a")
+    with tracking() as t:
+        assert t.check(torch.ones(dataset.count) * dataset[0]["id"].sum().shape.numel(), "a").ok
+        read(dataset)
+    assert t.check(torch.ones(1), "a").verdict == "unknown"
+
+
+def test_a_state_dict_is_as_old_as_the_weights():
+    with tracking() as t:
+        (model := fit(nn.Linear(2, 1), ones("train")))(ones("test")).tolist()
+        assert verdicts(t, model.state_dict(), "test") == ["unknown", "clean"]
+
+
+def test_a_label_in_a_tensor_that_the_file_leaves_out_is_a_doubt(tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.mean = model(ones("test")).detach()
+    assert read_provenance(save_provenance(model, tmp_path, trainable_only=True)).doubts == {"test"}
+    model.reset_running_stats()
+    assert read_provenance(save_provenance(model, tmp_path)).doubts == {"test"}
+
+
 class Rows(data.IterableDataset):
     lo, hi = 0, 4
 

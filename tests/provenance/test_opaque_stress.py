@@ -115,6 +115,21 @@ def test_each_part_of_a_result_has_the_label_or_escapes(name):
             assert [escape.labels for escape in t.escapes] == [{label}]
 
 
+@pytest.mark.parametrize("where", ["a closure", "an argument"])
+@pytest.mark.parametrize(
+    "keep",
+    [lambda s, x: s[0].fit(x.numpy()), lambda s, x: s[1].__iadd__(x.numpy()), lambda s, x: s.append(int(x.sum()))],
+)
+def test_values_that_are_kept_outside_torch_escape(keep, where):
+    state = [StandardScaler(), torch.zeros(4, 2).numpy()]
+    closure, function = (lambda x, _: (keep(state, x), x * 2)[1]), (lambda x, given: (keep(given, x), x * 2)[1])
+    fast = opaque(closure if where == "a closure" else function)
+    with tracking() as t:
+        for label in "ab":
+            fast(batch(label), None if where == "a closure" else state)
+    assert [t.check(torch.ones(1), label).verdict for label in "ab"] == ["unknown"] * 2
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_an_inner_declaration_is_honoured(is_warm):
     total = torch.zeros(2)

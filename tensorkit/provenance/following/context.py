@@ -28,7 +28,7 @@ class Site(Line):
 
     op: str
     function: str
-    kind: Literal["escape", "data", "data before the scope"] = "escape"
+    kind: Literal["escape", "data", "data before the scope", "steering"] = "escape"
 
 
 def site_here(op: str, kind: Any = "escape") -> Site:

@@ -30,7 +30,7 @@ from ..following.context import Context, combine
 from ..following.mode import Recording
 from .arguments import Listening, catch_up, data_among, holds_state, layouts_of, stamps_of
 from .declared import Declaration, Declared, Log, gradients_of
-from .journal import Journal, stray_line
+from .journal import Journal, loose_values, stray_line
 from .results import labelled_result
 from ..state.ages import note_use
 from ..state.hiding import LabelReader, Veil, all_have, current_veil, set_veil
@@ -50,6 +50,7 @@ class OneOp:
         self.is_checked, self.takes_aliases, self.reader = False, False, LabelReader()
         self.last_write: tuple[Any, ...] = None, None, None  # the labels, the declared tensors that got them, the time
         self.written, self.read = Declaration(writes), Declaration(reads if self.module is None else (fn, *reads))
+        self.keeps_values = False  # whether it takes values out of torch, and keeps some
         self.logs: dict[int, Log] = {}  # those in the arguments
         self.also_reads: list[WeakIdRef] = []
         self.written_arguments: set[int] = set()
@@ -79,6 +80,8 @@ class OneOp:
             raise
         if call.journal is not None:
             _check(call, call.journal, result)
+        if self.keeps_values and call.context is not None:
+            call.context.report("opaque", call.route.labels)
         if not call.route.labels or (call.outer is not None and call.outer.journal is None):
             return result  # an outer call answers for it
         return labelled_result(result, call.route, call.older, call.context)
@@ -166,6 +169,8 @@ def _run_followed(call: OpaqueCall) -> Any:
     recording = Recording()
     recording.history, recording.journal = True, call.journal
     call.veil.hidden, call.veil.journal = set(), call.journal
+    reachable = call.op.fn, call.op.writes, call.args, call.kwargs
+    before = loose_values(reachable)
     _begin(call)
     try:
         with eager, recording:
@@ -173,6 +178,8 @@ def _run_followed(call: OpaqueCall) -> Any:
     finally:
         for labels in (recording.read, *(labels for labels, _ in recording.log.values())):
             call.veil.hear(labels)
+        if recording.log and loose_values(reachable) - before:
+            call.op.keeps_values = True
 
 # %% ../../../nbs/provenance/one_op/calls.ipynb #e5e22534
 def _changed_arguments(call: OpaqueCall) -> list[Tensor]:

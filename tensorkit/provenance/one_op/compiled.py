@@ -20,6 +20,7 @@ from tensorkit.base.torch_internals import (
     FIRST_RUN_TYPES,
     HAS_MODES,
     MAKE_VARIABLE,
+    READ_HANDLER,
     START_TRACING,
     always_trace,
     any_function_mode,
@@ -104,15 +105,21 @@ graphs_as_one_op = Patch(
 )
 
 # %% ../../../nbs/provenance/one_op/compiled.ipynb #4f191683
+def _unread(read: Callable[..., Any], tracer: Any, tensor: Any, *args: Any) -> Any:
+    return None if type(tensor) is tracked_classes[Tensor] else read(tracer, tensor, *args)
+
+
 _admitted = Patch("Likewise, in newer torch", values={FIRST_RUN_TYPES: lambda types: (*types, tracked_classes[Tensor])})
+_handler_unread = Patch("Likewise, in older torch", {READ_HANDLER: _unread})
 
 
 def _starting(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if "torch._dynamo" in sys.modules:
         always_trace(tracked_classes[Tensor])
         graphs_as_one_op.keep()
-        if hasattr(*locate(FIRST_RUN_TYPES)):
-            _admitted.keep()
+        for patch in (_admitted, _handler_unread):
+            if all(hasattr(*locate(target)) for target in patch.makers):
+                patch.keep()
     start(*args, **kwargs)
 
 

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from ...base.torch_internals import is_flat_shard, unsaved_buffers
 from ...base.walking import tensors_in
+from ..following.context import site_here
 from .file_format import fingerprint
 from .verdict import Facts, counted, labels_in
-from ..state.labels import ANY_LABEL, split_doubts
+from ..state.holders import all_labels, holdings
+from ..state.labels import ANY_LABEL, beyond, split_doubts
 from ..state.tags import route_of
 
 # %% ../../../nbs/provenance/reading/describing.ipynb #8e28bc6d
@@ -67,7 +69,10 @@ def fingerprint_of(name: str, tensor: Tensor) -> str:
 Share = tuple[dict[str, frozenset[Any]], list[Facts]]
 
 
-def own_share(tensors: dict[str, Tensor], facts: list[Facts]) -> Share:
+def own_share(model: nn.Module, tensors: dict[str, Tensor], facts: list[Facts]) -> Share:
+    described = all_labels(holdings([tensors, *model.parameters()]))  # a frozen base is published by itself
+    if others := frozenset(beyond(all_labels(holdings(model)), described)):
+        facts = [*facts, Facts(others, others, saved=[(site_here("save_provenance"), others, 1)])]
     as_set: Any = cache(frozenset)  # many tensors share one large set
     return {name: as_set(route_of(tensor).labels) for name, tensor in tensors.items()}, facts
 

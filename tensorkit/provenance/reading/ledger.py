@@ -51,7 +51,7 @@ class Ledger:
 
     def note_leaving(self, site: Site, labels: Labels) -> None:
         with lock:
-            if site.kind == "data before the scope" or ANY_LABEL in labels:
+            if site.kind in ("data before the scope", "steering") or ANY_LABEL in labels:
                 self.timeless = union(self.timeless, labels)
             if not covers(self.left, labels):
                 self.left_at.update(dict.fromkeys(beyond(labels, self.left), clock.tick()))

@@ -81,6 +81,10 @@ def counted(facts: list[Facts], chosen: bool) -> list[Entry]:
     return [(site, labels & early, count) for site, labels, count in entries if not early.isdisjoint(labels)]
 
 # %% ../../../nbs/provenance/reading/verdict.ipynb #44eb7b98
+_WRITE_FIRST = (
+    "\nKeep the values in tensors, or evaluate after the last write. A new tensor or attribute counts as a write, and"
+    " so does calling numpy() on the weights without clone()."
+)
 _NUMBERS = ("item", "float", "int", "bool", "index", "complex", "format", "equal", "allclose", "is_nonzero")
 
 
@@ -93,11 +97,13 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
     "`is_harmless` says that none of the `entries` would count with `chosen=False`."
     doubts = []
     if escapes := [entry for entry in entries if entry[0].kind == "escape"]:
-        remedy = "" if is_harmless else "\nKeep the values in tensors, or evaluate after the last write."
+        remedy = "" if is_harmless else _WRITE_FIRST
         if remedy and all(site.op in _NUMBERS for site, _, _ in escapes):
             remedy += " If you have read that code, and the number only goes to a log, allow= can exempt its function."
         doubts.append(f"it left torch, where it cannot be followed:\n{_at(escapes)}{remedy}")
-    if data := [entry for entry in entries if entry[0].kind != "escape"]:
+    if steering := dict.fromkeys(site.op for site, _, _ in entries if site.kind == "steering"):
+        doubts.append(f"it could steer the run, through:\n{_listed(list(steering))}")
+    if data := [entry for entry in entries if entry[0].kind.startswith("data")]:
         remedy = "" if is_harmless else "\nTurn that into tensors in the dataset or the collate_fn, or leave it out."
         doubts.append(f"a labelled dataset or loader handed out data that cannot carry it:\n{_at(data)}{remedy}")
     if saved:
@@ -107,7 +113,8 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
         )
     elif entries and is_harmless:
         doubts[-1] += (
-            "\nIt has not been written since. If you did not pick it among others by its score, pass chosen=False."
+            "\nIt has not been written since. If you did not pick it among others, or stop its training, by its score,"
+            " pass chosen=False."
         )
     return doubts
 
@@ -132,7 +139,9 @@ def _doubts(asked: frozenset[Any], facts: list[Facts], missing: list[int], chose
     entries, saved = _about(wanted, counted(facts, chosen)), _about(wanted, (e for each in facts for e in each.saved))
     others = []
     if any(wanted & each.held for each in facts):
-        others.append("its provenance file says that the label was in doubt when it was saved.")
+        others.append(
+            "the label was in doubt when its weights were saved, or they came from a checkpoint with no record."
+        )
     read = frozenset().union(*(each.read | labels_in(each.escaped + each.saved) for each in facts))
     if not others and (unread := asked - read):
         others.append(_why_unread(unread, split_doubts(read)[0]))

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...base.patches import Patch
-from ...base.tensors import storage_of
+from ...base.tensors import fills_storage, storage_of
 from ...base.torch_internals import count_owners, overrides_off, view_base
 from ...base.walking import Found, tensors_in, walk
 from .owners import live_tensors
@@ -40,6 +41,8 @@ def _changed_at(tensor: Tensor, is_vouched: bool) -> float:
     writes, born = writes_to(tensor), born_at(tensor)
     if storage_of(tensor) is None or (writes is not None and writes.is_exposed):
         return math.inf
+    if born is not None and writes is not None and fills_storage(tensor) and tensor.is_contiguous():
+        born = min(born, writes.seen_at)  # an alias of the whole, as in a state dict, is as old as its memory
     if born is None and not is_vouched:
         if writes is None or view_base(tensor) is not None:
             return math.inf
@@ -48,13 +51,11 @@ def _changed_at(tensor: Tensor, is_vouched: bool) -> float:
 
 # %% ../../../nbs/provenance/state/ages.ipynb #0f9d1a37
 _assigned_at = WeakIdKeyDictionary()
+_DATA = (Tensor, nn.Module, float, np.ndarray, np.number, list, tuple, dict)
 
 
 def _assigning(assign: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    values = (*args, *kwargs.values())
-    if not torch.compiler.is_dynamo_compiling() and not all(
-        type(value) in (str, bool, int, type(None)) for value in values
-    ):
+    if not torch.compiler.is_dynamo_compiling() and any(isinstance(each, _DATA) for each in (*args, *kwargs.values())):
         _assigned_at[module] = clock.now
     assign(module, *args, **kwargs)
 

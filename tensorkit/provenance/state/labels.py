@@ -77,12 +77,22 @@ _index = _Index()
 class LabelMask:
     "A large immutable set of labels."
 
-    __slots__ = ("pages",)
+    __slots__ = ("__weakref__", "last", "pages")
 
     def __init__(self, pages: dict[_Page, int]) -> None:
         self.pages = pages
+        self.last: tuple[weakref.ref[Any], weakref.ref[LabelMask]] | None = None
 
     def __or__(self, other: "Labels") -> "LabelMask":
+        # A training step asks for the same union once for each parameter.
+        if (last := self.last) and last[0]() is other and (known := last[1]()) is not None:
+            return known
+        merged = self._merged(other)
+        if merged is not self or isinstance(other, LabelMask):
+            self.last = weakref.ref(other), weakref.ref(merged)
+        return merged
+
+    def _merged(self, other: "Labels") -> "LabelMask":
         theirs = other.pages if isinstance(other, LabelMask) else _pages_of(other)
         mine = self.pages
         changed = {page: bits | mine.get(page, 0) for page, bits in theirs.items() if bits is not mine.get(page)}

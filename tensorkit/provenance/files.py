@@ -20,7 +20,7 @@ from ..base.frames import warn
 from ..base.scopes import open_scopes
 from ..base.tensors import storage_of
 from .following.mode import TrackingMode
-from .reading.describing import extra_state, fingerprint_of, named_tensors, own_share, pooled
+from .reading.describing import extra_state, fingerprints, named_tensors, own_share, pooled
 from .reading.file_format import MOST_BYTES, Record, TensorEntry, decode, encode, is_ours
 from .reading.ranks import PATIENCE, ask_ranks
 from .reading.verdict import Facts
@@ -115,7 +115,7 @@ def save_provenance(
             raise RuntimeError(f"{message}, and they hold parts of the weights")
         warn(f"{message}; the file lacks their labels, and says that any label is in doubt")
     labels, doubts = pooled([share, *(theirs for _, theirs in others.values())], not missing, chosen)
-    entries = {name: TensorEntry(labels[name], fingerprint_of(name, t), name in unsaved) for name, t in tensors.items()}
+    entries = {name: TensorEntry(labels[name], each, name in unsaved) for name, each in fingerprints(tensors).items()}
     # Buffers differ between ranks, and a checkpoint has those of the first.
     is_writer = not any(rank < torch.distributed.get_rank() and at == place for rank, (at, _) in others.items())
     _write_once(file, Record(entries, doubts, trainable_only), is_writer, bool(others), timeout)
@@ -187,7 +187,7 @@ def load_provenance(
     entries = record.entries
     if record.is_partial and strict:
         tensors = {name: tensor for name, tensor in tensors.items() if name in entries}
-    prints = {name: fingerprint_of(name, tensor) for name, tensor in tensors.items()}
+    prints = fingerprints(tensors)
     fits = {name for name in entries if prints.get(name) == entries[name].fingerprint}
     unplaced = [name for name in entries if name not in fits and not (strict and entries[name].optional)]
     if strict:

@@ -48,7 +48,7 @@ class HuggingFaceRun(Run):
         helpers = [scheduler, *trainer.callback_handler.callbacks]
         known = ("EarlyStoppingCallback", "ReduceLROnPlateau", "GreedyLR")
         ways = [cls.__name__ for helper in helpers for cls in type(helper).__mro__ if cls.__name__ in known]
-        hooks = ("on_evaluate", "on_log", "evaluat", "log")
+        hooks = ("on_evaluate", "on_log", "evaluat", "log", "maybe_log", "determine_best")
         ways += [
             f"your {type(each).__name__}" for each in (trainer, *helpers[1:]) if is_given_scores(each, hooks, _SCORES)
         ]

@@ -6,6 +6,7 @@
 __all__ = ['LightningRun', 'track_lightning']
 
 # %% ../../nbs/trainers/pytorch_lightning.ipynb #d03d881d
+import inspect
 import os
 from collections.abc import Sequence, Sized
 from functools import partial
@@ -56,6 +57,13 @@ def _training_rows(trainer: Any) -> int | None:
     return len(data) if isinstance(data, Sized) else None
 
 
+def _running(run: Run, name: str, method: Any, /, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+    for step in ("training_step", "validation_step", "test_step", "predict_step"):
+        if hasattr(model, step) and "dataloader_iter" in inspect.signature(getattr(model, step)).parameters:
+            raise ValueError(f"track_trainer cannot label the batches that {step} takes from a dataloader_iter")
+    return in_scope(run, name == "fit", method, model, *args, **kwargs)
+
+
 def _moving(run: Run, move: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
     rows = [label for column in run.by for label in labels_in_batch(batch, column)]
     names = {key: batch[key] for key in run.by if type(batch) is dict and isinstance(batch.get(key), list)}
@@ -89,7 +97,7 @@ def track_lightning(trainer: Any, train: Labels, evaluation: Labels, by: Sequenc
         raise ValueError("track_trainer cannot keep a record with a checkpoint that is saved in another thread")
     run = LightningRun(trainer, train, evaluation, by)
     for name in ("fit", "validate", "test", "predict"):
-        wrap(trainer, name, partial(in_scope, run, name == "fit"))
+        wrap(trainer, name, partial(_running, run, name))
     wrap(trainer, "save_checkpoint", partial(_saving, run))
     wrap(strategy, "batch_to_device", partial(_moving, run))
     wrap(strategy, "remove_checkpoint", _removing)

@@ -8,7 +8,7 @@ __all__ = ['ROWS', 'row_label', 'labels_in_batch', 'lost_column', 'RowCollator',
 # %% ../../nbs/trainers/rows.ipynb #e67bbb8e
 import copy
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,8 @@ class RowCollator:
         if self.added:
             samples = [{key: value for key, value in sample.items() if key not in self.added} for sample in samples]
         batch = self.collator(samples)
+        if not isinstance(batch, MutableMapping):
+            raise ValueError(f"by= needs a collator that returns a dict, not a {type(batch).__name__}; leave out by=")
         length = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), len(samples))
         table = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8).view(len(samples), -1)
         batch[ROWS] = table.clone() if length == len(samples) else table.flatten().repeat(length, 1)  # rows were joined

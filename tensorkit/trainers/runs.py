@@ -66,10 +66,23 @@ def users_methods(thing: object) -> dict[str, Any]:
     return {name: value for cls in classes for name, value in vars(cls).items() if inspect.isfunction(value)}
 
 
+def _names_in(function: Any) -> set[str]:
+    "The names that `function` uses, also under its decorators, and in the helpers of its own module that it calls."
+    function = inspect.unwrap(function)
+    names: set[str] = set()
+    waiting = [function.__code__] if inspect.isfunction(function) else []
+    for code in waiting:
+        helpers = [function.__globals__.get(name) for name in code.co_names if name not in names]
+        waiting += [each.__code__ for each in helpers if getattr(each, "__globals__", None) is function.__globals__]
+        waiting += filter(inspect.iscode, code.co_consts)
+        names.update(code.co_names)
+    return names
+
+
 def is_given_scores(thing: object, hooks: tuple[str, ...], attributes: set[str]) -> bool:
     "Whether the user has written one of these `hooks` for `thing`, or a method that reads one of these `attributes`."
     methods = users_methods(thing).items()
-    return any(name.startswith(hooks) or attributes.intersection(each.__code__.co_names) for name, each in methods)
+    return any(name.lstrip("_").startswith(hooks) or attributes & _names_in(each) for name, each in methods)
 
 # %% ../../nbs/trainers/runs.ipynb #85bd3543
 class Run:
@@ -113,7 +126,7 @@ def in_scope(run: Run, is_training: bool, method: Callable[..., Any], /, *args: 
             return method(*args, **kwargs)
     finally:
         run.depth, run.scope.is_training = 0, False
-        if run.scored and not is_training:
+        if run.scored:
             run.scope.report(site_here(f"the scores of {method.__name__}"), run.scored, 1, ())
 
 

@@ -90,10 +90,11 @@ def test_each_label_has_its_own_time():
     assert [t.check(model, label, chosen=False).verdict for label in (99, 100)] == ["unknown", "clean"]
 
 
-def test_a_score_that_is_kept_as_a_float_counts():
+@pytest.mark.parametrize("number", [float, int])
+def test_a_score_that_is_kept_as_a_number_counts(number):
     model = nn.Linear(2, 1)
     with tracking() as t:
-        model.temperature = model(ones("test")).mean().item()
+        model.temperature = number(model(ones("test")).mean())
     assert verdicts(t, model, "test") == ["unknown"] * 2
 
 

@@ -70,6 +70,13 @@ def test_a_quiet_write_to_an_argument_in_a_later_call(write):
     assert labels(total) == {"b"}
 
 
+def test_an_argument_that_is_kept_has_its_labels():
+    seen = []
+    fast = opaque(lambda x: seen.append(x))
+    fast(batch("a")), fast(batch("b"))
+    assert list(map(labels, seen)) == [{"a"}, {"b"}]
+
+
 def test_an_argument_keeps_what_is_done_to_it():
     def saliency(x):
         return x.requires_grad_().square().sum()

@@ -65,10 +65,10 @@ def test_the_first_rank_writes_the_file(run_two_ranks, tmp_path):
     assert printed == ["[0, 1] clean\nunknown\n['far', 'test']\nrefused"] * 2
 
 
-def test_the_first_fsdp_is_refused(run_two_ranks, tmp_path):
+def test_the_first_fsdp_is_refused_until_its_parameters_are_whole(run_two_ranks, tmp_path):
     printed = run_two_ranks(f"""
         from torch.distributed.fsdp import FullyShardedDataParallel
-        from tensorkit import save_provenance
+        from tensorkit import read_provenance, save_provenance, track_provenance, tracking
 
         model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"))
         for each in (model, model.module):
@@ -76,5 +76,10 @@ def test_the_first_fsdp_is_refused(run_two_ranks, tmp_path):
                 save_provenance(each, {str(tmp_path)!r})
             except ValueError as error:
                 print("fully_shard" in str(error))
+        with tracking():
+            model(track_provenance(torch.ones(2), rank)).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+        with FullyShardedDataParallel.summon_full_params(model):
+            print(read_provenance(save_provenance(model, {str(tmp_path)!r})).tensors)
     """)
-    assert printed == ["True\nTrue"] * 2
+    assert printed == [f"True\nTrue\n{dict.fromkeys(['weight', 'bias'], frozenset({0, 1}))}"] * 2

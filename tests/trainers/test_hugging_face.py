@@ -95,9 +95,14 @@ class Watcher(transformers.TrainerCallback):
         control.should_training_stop = metrics["eval_loss"] < 0
 
 
+def has_seen_enough(state):
+    return len(state.log_history) > 99
+
+
 class Peeker(transformers.TrainerCallback):
+    @torch.no_grad()
     def on_step_end(self, args, state, control, **_):
-        control.should_training_stop = len(state.log_history) > 99
+        control.should_training_stop = has_seen_enough(state)
 
 
 STEERING = {
@@ -128,9 +133,10 @@ def test_the_best_model_has_only_the_rows_that_it_saw(tmp_path):
     assert get_provenance(trainer.model) == read_provenance(tmp_path / "checkpoint-2").labels < TRAIN
 
 
-def test_training_after_scores_were_returned(tmp_path):
+@pytest.mark.parametrize("first", ["evaluate", "train"])
+def test_training_after_scores_were_returned(first, tmp_path):
     run = track_trainer(trainer := new_trainer(tmp_path))
-    trainer.evaluate()
+    getattr(trainer, first)()
     assert run.check("evaluation").ok
     trainer.train()
     assert run.check("evaluation").verdict == "unknown"

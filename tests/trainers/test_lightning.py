@@ -147,5 +147,9 @@ def test_bad_calls(tmp_path):
         run.check("train")
     with pytest.raises(ValueError, match="no such column"):
         trainer.fit(Model(), Data())
+    model = Model()
+    model.training_step = lambda dataloader_iter: None
+    with pytest.raises(ValueError, match="dataloader_iter"):
+        trainer.fit(model, Data())
     with pytest.raises(ValueError, match="spawned or forked"):
         track_trainer(new_trainer(tmp_path, strategy="ddp_spawn", devices=2))

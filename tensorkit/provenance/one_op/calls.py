@@ -37,7 +37,7 @@ from ..state.hiding import LabelReader, Veil, all_have, current_veil, set_veil
 from ..state.history import Route, join
 from ..state.labels import lock, union
 from ..state.storages import clock
-from ..state.tags import Tracked, label_new
+from ..state.tags import Tracked, add_labels, label_new, route_of
 from ..state.writes import write_labels
 
 # %% ../../../nbs/provenance/one_op/calls.ipynb #72c14281
@@ -216,6 +216,7 @@ def _restore(call: OpaqueCall) -> None:
     for tensor, alias, before, after in zip(
         call.data, call.aliases, call.layouts, layouts_of(call.aliases), strict=False
     ):
+        add_labels(alias, route_of(tensor))  # the function may have kept it
         if before != after:
             call.op.takes_aliases = False
             catch_up(tensor, alias)

@@ -23,7 +23,7 @@ from ...base.torch_internals import overrides_off
 from ..state.labels import show_labels
 
 # %% ../../../nbs/provenance/reading/file_format.ipynb #c994c554
-_CHUNK = 2**22  # elements on the host at a time
+_CHUNK = 2**18  # elements on the host at a time
 
 
 def _dense_parts(tensor: Any) -> list[Tensor]:

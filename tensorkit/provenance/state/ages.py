@@ -54,8 +54,14 @@ _assigned_at = WeakIdKeyDictionary()
 _DATA = (Tensor, nn.Module, float, np.ndarray, np.number, list, tuple, dict)
 
 
+def _is_news(module: nn.Module, *given: Any) -> bool:
+    if type(given[1]) is int:  # some models set the same size in every pass
+        return type(old := vars(module).get(given[0])) is not int or old != given[1]
+    return any(isinstance(value, _DATA) for value in given)
+
+
 def _assigning(assign: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling() and any(isinstance(each, _DATA) for each in (*args, *kwargs.values())):
+    if not torch.compiler.is_dynamo_compiling() and _is_news(module, *args, *kwargs.values()):
         _assigned_at[module] = clock.now
     assign(module, *args, **kwargs)
 

@@ -54,7 +54,7 @@ def _in_census(storage: Any) -> dict[int, Tensor]:
     return _on(storage, [item for reference in _holders.get(id(storage), ()) for item in _held_by(reference())])
 
 # %% ../../../nbs/provenance/state/owners.ipynb #6cbc8002
-_fruitless: set[tuple[str, int]] = set()
+_fruitless: dict[tuple[str, int], int] = {}  # the number of full collections at the time
 
 
 def other_owners(known: list[Tensor]) -> list[Tensor]:
@@ -67,10 +67,11 @@ def other_owners(known: list[Tensor]) -> list[Tensor]:
     found |= _in_census(storage)
     if count_owners(storage) > len(found):
         found |= _on(storage, gc.get_objects(0) + gc.get_objects(1))
-    if count_owners(storage) > len(found) and (line := caller_line()) not in _fruitless:
+    collections = gc.get_stats()[-1]["collections"]
+    if count_owners(storage) > len(found) and _fruitless.get(line := caller_line()) != collections:
         before = len(found)
         _take_census()
         found |= _in_census(storage)
         if len(found) == before:
-            _fruitless.add(line)
+            _fruitless[line] = gc.get_stats()[-1]["collections"]
     return list(found.values())[given:]

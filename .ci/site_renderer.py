@@ -67,7 +67,7 @@ class Renderer:
 
     def __init__(self, symbol: Any, name: str | None = None, title_level: int = 3) -> None:
         self.symbol = symbol
-        self.name = name or symbol.__qualname__
+        self.name = name or getattr(symbol, "__qualname__", "")  # a decorator may give an object with no name
 
     def __repr__(self) -> str:
         return f"show_doc({self.name})"

@@ -4,18 +4,18 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE', 'any_function_mode', 'function_modes',
-           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'START_TRACING', 'MAKE_VARIABLE', 'HAS_MODES',
-           'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER',
-           'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR', 'START_ITERATOR',
-           'NEXT_BATCH', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE',
-           'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
-           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
-           'never_trace', 'graph_alias', 'view_base', 'version', 'count_owners', 'sparse_values', 'sparse_entries',
-           'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of',
-           'children_of', 'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard',
-           'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes', 'backward_node', 'in_backward',
-           'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of',
-           'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILER', 'START_TRACING', 'MAKE_VARIABLE',
+           'HAS_MODES', 'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES',
+           'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
+           'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE',
+           'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes',
+           'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile',
+           'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base', 'version', 'count_owners',
+           'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added',
+           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook',
+           'forget_keyword_hook', 'is_flat_shard', 'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes',
+           'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
+           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -131,6 +131,7 @@ def only_inline(func: Fn) -> Fn:
     return func
 
 # %% ../../nbs/base/torch_internals.ipynb #39a8fb75
+COMPILER = "torch._dynamo"
 START_TRACING = "torch._guards.TracingContext.__init__"
 MAKE_VARIABLE = "torch._dynamo.variables.builder.wrap_fx_proxy"  # gives each tensor its stand-in for tracing
 HAS_MODES = "torch._dynamo.variables.torch_function.SymbolicTorchFunctionState.in_torch_function_mode"
@@ -354,6 +355,7 @@ def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
 MAKE_ITERATOR = "torch.utils.data.DataLoader._get_iterator"
 START_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter.__init__"
 NEXT_BATCH = "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"
+ITERATED_DATASET = "_dataset"
 KEPT_ITERATOR = "_iterator"
 FETCH_BATCH = "_next_data"  # what `__next__` calls
 

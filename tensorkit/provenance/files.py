@@ -123,8 +123,7 @@ def save_provenance(
 
 # %% ../../nbs/provenance/files.ipynb #57f20362
 def read_provenance(
-    path: str
-    | os.PathLike[str],  # The file, the folder that holds `provenance.json`, or a tracked trainer's checkpoint
+    path: str | os.PathLike[str],  # The file, the folder that holds it, or a tracked trainer's checkpoint
 ) -> Record:  # Its `labels` reached the weights, its `doubts` may have, and `tensors` has the labels of each name
     """What a provenance file says, with no need for the model.
 

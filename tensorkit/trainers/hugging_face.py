@@ -13,7 +13,9 @@ from typing import Any
 
 from torch import nn
 
+from ..base.frames import caller_function
 from ..base.torch_internals import uncompiled
+from ..provenance.reading.datasets import label_loader
 from ..provenance.state.labels import Labels
 from .rows import RowCollator, excess, lost_column, row_label, take_rows
 from tensorkit.trainers.runs import (
@@ -77,6 +79,12 @@ def _making_loader(run: Run, make: Any, /, *args: Any, **kwargs: Any) -> Any:
         vars(trainer).update({KEPT_COLUMNS: kept, "data_collator": collator})
 
 
+def _lending_loader(run: Run, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    "A loader of evaluation data that the user asks for goes through no step, so it labels its own batches."
+    loader = make(*args, **kwargs)
+    return label_loader(loader, run.evaluation) if run.scope.wants(caller_function()) else loader
+
+
 def _check_columns(data: Any, by: Sequence[Any]) -> None:
     "What can be told without reading a sample. Otherwise the first batch tells."
     names = data[0] if isinstance(data, list) and data else getattr(data, "column_names", None)
@@ -116,6 +124,8 @@ def track_hugging_face(trainer: Any, train: Labels, evaluation: Labels, by: Sequ
         wrap(trainer, name, partial(_stepping, run, name == "training_step"))
     for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader") if by else ():
         wrap(trainer, name, partial(_making_loader, run))
+    for name in ("get_eval_dataloader", "get_test_dataloader"):
+        wrap(trainer, name, partial(_lending_loader, run))
     for name in LOADERS:
         wrap(trainer, name, partial(_loading, run))
     wrap(trainer, "save_model", partial(_saving, run))

@@ -14,12 +14,19 @@ from typing import Any
 
 from torch import nn
 
-from ..base.torch_internals import uncompiled
+from ..base.frames import caller_function
+from ..base.nested import leaves
+from ..base.patches import Patch
+from ..base.scopes import open_scopes
+from ..base.torch_internals import ITERATED_DATASET, NEXT_BATCH, uncompiled
 from ..provenance.files import record_beside
+from ..provenance.following.mode import TrackingMode
+from ..provenance.reading.datasets import label_item
 from ..provenance.state.labels import Labels
 from .rows import labels_in_batch
 from tensorkit.trainers.runs import (
     Run,
+    RunScope,
     in_scope,
     is_given_scores,
     label_batch,
@@ -71,6 +78,23 @@ def _moving(run: Run, move: Any, batch: Any, /, *args: Any, **kwargs: Any) -> An
     labelled = label_batch(run, rest, run.trainer.training, rows, partial(_training_rows, run.trainer))
     return move(labelled | names if names else labelled, *args, **kwargs)
 
+# %% ../../nbs/trainers/pytorch_lightning.ipynb #0e19a515
+def _drawn(run: Run, dataset: Any, batch: Any) -> Any:
+    loaders = [loader for _, loader in leaves([run.trainer.val_dataloaders, run.trainer.test_dataloaders])]
+    is_evaluation = any(getattr(loader, "dataset", None) is dataset for loader in loaders)
+    return label_item(batch, run.evaluation, "a batch", None) if is_evaluation else batch
+
+
+def _drawing(next_batch: Any, iterator: Any) -> Any:
+    batch = next_batch(iterator)
+    for scope in open_scopes(TrackingMode):
+        if isinstance(scope, RunScope) and scope.on_batch and scope.wants(caller_function()):
+            batch = scope.on_batch(getattr(iterator, ITERATED_DATASET), batch)
+    return batch
+
+
+_own_loops_heard = Patch("While a tracked Lightning trainer runs", {NEXT_BATCH: _drawing})
+
 # %% ../../nbs/trainers/pytorch_lightning.ipynb #9ff58dca
 def _saving(run: Run, save: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> None:
     saving_plain(save, filepath, *args, **kwargs)
@@ -96,6 +120,8 @@ def track_lightning(trainer: Any, train: Labels, evaluation: Labels, by: Sequenc
     if type(strategy.checkpoint_io).__name__ == "AsyncCheckpointIO":
         raise ValueError("track_trainer cannot keep a record with a checkpoint that is saved in another thread")
     run = LightningRun(trainer, train, evaluation, by)
+    run.scope.on_batch = partial(_drawn, run)
+    run.scope.switch_on(_own_loops_heard)
     for name in ("fit", "validate", "test", "predict"):
         wrap(trainer, name, partial(_running, run, name))
     wrap(trainer, "save_checkpoint", partial(_saving, run))

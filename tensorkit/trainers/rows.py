@@ -37,8 +37,8 @@ def labels_in_batch(batch: Any, column: Any) -> list[tuple[Any, ...]]:
 
 def lost_column(column: Any) -> ValueError:
     return ValueError(
-        f"by={column!r}: the training data has no such column. If packing or another step has dropped it, turn that"
-        " off, or leave out by= and give each source its own run and label"
+        f"by={column!r}: the training data has no such column. If packing, a format or a transform has dropped it, keep"
+        " it there, or leave out by=. For Lightning batches that are tuples, give a position, such as by=2"
     )
 
 # %% ../../nbs/trainers/rows.ipynb #f6a424e9

@@ -142,6 +142,11 @@ def test_training_after_scores_were_returned(first, tmp_path):
     assert run.check("evaluation").verdict == "unknown"
 
 
+def test_an_evaluation_loader_that_the_user_takes_is_labelled(tmp_path):
+    track_trainer(trainer := new_trainer(tmp_path))
+    assert get_provenance(list(trainer.get_eval_dataloader())) == {"evaluation"}
+
+
 HERE = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); from test_hugging_face import *"
 
 

@@ -6,6 +6,7 @@ import os
 import lightning
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
@@ -90,6 +91,32 @@ def test_batch_norm_in_training_mode_is_tainted_with_the_line(tmp_path):
     report = tracked_twin(tmp_path, Leaky)[1].check("evaluation")
     assert report.verdict == "tainted"
     assert (report.steps[-1].filename, report.steps[-1].lineno) == (__file__, inspect.getsourcelines(Leaky)[1] + 2)
+
+
+class ByHand(Model):
+    def on_train_epoch_end(self):
+        for batch in self.trainer.val_dataloaders:
+            self.net(batch["x"])
+
+
+def test_a_loop_of_the_users_own_over_the_validation_set(tmp_path):
+    assert tracked_twin(tmp_path, ByHand)[1].check("evaluation").verdict == "tainted"
+
+
+class Measured(Model):
+    def __init__(self):
+        super().__init__()
+        self.logged, self.kept = torchmetrics.MeanMetric(), torchmetrics.MeanMetric()
+
+    def validation_step(self, batch):
+        self.logged(self.predict_step(batch)), self.kept.update(self.predict_step(batch))
+        self.log("val", self.logged, batch_size=2)
+
+
+def test_the_state_of_a_metric_is_no_weight(tmp_path):
+    trainer, run = tracked_twin(tmp_path, Measured)
+    trainer.test(run.model, Data())
+    assert run.check("evaluation").ok and not read_provenance(trainer.checkpoint_callback.best_model_path).doubts
 
 
 class Watcher(Callback):

@@ -17,6 +17,7 @@ from ...base.scopes import current_mode
 from ...base.tensors import find_tensors
 from tensorkit.base.torch_internals import (
     COMPILE_GRAPH,
+    COMPILER,
     FIRST_RUN_TYPES,
     HAS_MODES,
     MAKE_VARIABLE,
@@ -114,7 +115,7 @@ _handler_unread = Patch("Likewise, in older torch", {READ_HANDLER: _unread})
 
 
 def _starting(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    if "torch._dynamo" in sys.modules:
+    if COMPILER in sys.modules:
         always_trace(tracked_classes[Tensor])
         graphs_as_one_op.keep()
         for patch in (_admitted, _handler_unread):

@@ -31,7 +31,7 @@ def _function_of(node: fx.Node) -> Any:
     return target if node.op == "call_function" and is_known else None
 
 
-def _values(nodes: Any) -> list[Tensor]:
+def _examples(nodes: Any) -> list[Tensor]:
     "The tensors without data that stood for these nodes while the graph was traced."
     found: list[Any] = []
     fx.node.map_arg(nodes, lambda node: found.append(node.meta.get("example_value")))
@@ -42,8 +42,8 @@ def _writes(node: fx.Node) -> list[Tensor]:
     if not node.op.startswith("call"):
         return []
     if (function := _function_of(node)) is None:
-        return [value for value in _values(node.all_input_nodes) if not value.requires_grad]
-    return _values(written_by(describe(function), node.args, dict(node.kwargs)))
+        return [value for value in _examples(node.all_input_nodes) if not value.requires_grad]
+    return _examples(written_by(describe(function), node.args, dict(node.kwargs)))
 
 # %% ../../../nbs/provenance/one_op/graphs.ipynb #20efe2a3
 class Summary(NamedTuple):
@@ -70,7 +70,7 @@ def summarise(graph: fx.GraphModule) -> Summary:
     storages = {id(storage_of(value)) for node in nodes for value in _writes(node)}
 
     def is_written(node: fx.Node) -> bool:
-        return any(id(storage_of(value)) in storages or version(value) for value in _values(node))
+        return any(id(storage_of(value)) in storages or version(value) for value in _examples(node))
 
     own = list(graph.graph.nodes)
     attributes = [(node, attrgetter(node.target)(graph)) for node in own if node.op in ("get_attr", "call_module")]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...base.nested import leaves
 from ...base.patches import Patch
 from ...base.tensors import fills_storage, storage_of
 from ...base.torch_internals import count_owners, overrides_off, view_base
@@ -51,13 +52,13 @@ def _changed_at(tensor: Tensor, is_vouched: bool) -> float:
 
 # %% ../../../nbs/provenance/state/ages.ipynb #0f9d1a37
 _assigned_at = WeakIdKeyDictionary()
-_DATA = (Tensor, nn.Module, float, np.ndarray, np.number, list, tuple, dict)
+_DATA = (Tensor, nn.Module, float, np.ndarray, np.number)
 
 
 def _is_news(module: nn.Module, *given: Any) -> bool:
     if type(given[1]) is int:  # some models set the same size in every pass
         return type(old := vars(module).get(given[0])) is not int or old != given[1]
-    return any(isinstance(value, _DATA) for value in given)
+    return any(isinstance(leaf, _DATA) or type(leaf) is int for _, leaf in leaves(given, stop=_DATA))
 
 
 def _assigning(assign: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ website:
           - index.ipynb
           - tutorials/tour.ipynb
           - migrating.ipynb
+          - upgrading.ipynb
           - benchmarks.ipynb
       - section: Tutorials
         contents:
@@ -127,8 +128,11 @@ website:
               - constraints/interface.ipynb
               - constraints/supports.ipynb
               - constraints/names.ipynb
+              - constraints/edits.ipynb
               - constraints/values.ipynb
               - constraints/value_cache.ipynb
+              - constraints/forms.ipynb
+              - constraints/clamping.ipynb
               - constraints/projection.ipynb
               - constraints/constrained.ipynb
           - section: GPU syncs

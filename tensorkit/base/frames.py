@@ -4,17 +4,20 @@
 
 # %% auto #0
 __all__ = ['caller_line', 'caller_function', 'torch_callers', 'direct_caller', 'calling_frames', 'is_installed', 'is_users',
-           'users_line', 'Line', 'warn']
+           'users_line', 'Line', 'warn', 'is_assigned_next']
 
 # %% ../../nbs/base/frames.ipynb #d35f1214
+import dis
 import re
 import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import lru_cache
+from itertools import filterfalse, takewhile
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 # %% ../../nbs/base/frames.ipynb #8964bca6
 def _frames() -> Iterator[FrameType]:
@@ -125,5 +128,22 @@ class Line:
 
 # %% ../../nbs/base/frames.ipynb #8802bdca
 def warn(message: str) -> None:
-    "Give a `UserWarning` at the caller's line."
-    warnings.warn_explicit(message, UserWarning, *caller_line())
+    "Give a `UserWarning` at the caller's line. As with `warnings.warn`, Python shows it once for that line."
+    frame = next(filterfalse(_is_plumbing, _frames()), None)
+    shown = None if frame is None else frame.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, UserWarning, *caller_line(), registry=shown)
+
+# %% ../../nbs/base/frames.ipynb #7a18c602
+@lru_cache(256)
+def _next_instruction(code: CodeType, offset: int) -> tuple[str, Any]:
+    later = (each for each in dis.get_instructions(code) if each.offset > offset)
+    found = next(each for each in later if not each.opname.startswith(("SWAP", "ROT_", "EXTENDED_ARG")))
+    return found.opname, found.argval
+
+
+def is_assigned_next(name: str) -> bool:
+    "Whether the caller's line is about to assign its result to an index, or to the attribute `name`."
+    for frame in filterfalse(_is_plumbing, _frames()):
+        action, argument = _next_instruction(frame.f_code, frame.f_lasti)
+        return action in ("STORE_SUBSCR", "STORE_SLICE") or (action, argument) == ("STORE_ATTR", name)
+    return False

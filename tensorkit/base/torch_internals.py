@@ -10,12 +10,13 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE'
            'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE',
            'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes',
            'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile',
-           'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base', 'version', 'count_owners',
-           'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added',
-           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook',
-           'forget_keyword_hook', 'is_flat_shard', 'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes',
-           'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
-           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base', 'version', 'shares_memory',
+           'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device',
+           'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook',
+           'forget_keyword_hook', 'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'being_swapped',
+           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
+           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
+           'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -181,6 +182,14 @@ FOREACH_TYPES = [
 ]
 
 # %% ../../nbs/base/torch_internals.ipynb #7e97078e
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    "Whether two tensors have one storage."
+    try:
+        return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+    except RuntimeError:  # a sparse tensor has none
+        return False
+
+
 def count_owners(storage: torch.UntypedStorage) -> int:
     "How many tensors use `storage`, in Python or in C++."
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # `storage` itself holds one
@@ -261,6 +270,11 @@ def forget_keyword_hook(handle: Any) -> None:
 def is_flat_shard(parameter: Tensor) -> bool:
     "Whether the first FSDP has made this parameter a piece of its flat one."
     return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def is_replica(module: nn.Module) -> bool:
+    "Whether `DataParallel` has made this module, for one call."
+    return bool(vars(module).get("_is_replica"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -15,18 +15,27 @@ import torch
 from torch import Tensor, nn
 
 from ..base.subclasses import mixed_class
-from ..base.torch_internals import HookedModule, being_swapped, buffers_of, children_of, parameters_of
+from tensorkit.base.torch_internals import (
+    HookedModule,
+    being_swapped,
+    buffers_of,
+    children_of,
+    is_replica,
+    parameters_of,
+)
+from .edits import write_back
+from .forms import as_saved
 from .loading import link_tag, translate
 from .names import live_modules, places_of
 from .numbers import common_shape, to_host
 from .projection import add_projection, projections_of, remove_projection
 from .protocol import Constraint
 from .value_cache import compute, edits_of, value_of
-from .values import source_of, write_back
+from .values import source_of
 
 # %% ../../nbs/constraints/constrained.ipynb #5912c55b
 def parts(owner: nn.Module, name: str) -> tuple[nn.Parameter, Constraint]:
-    return parameters_of(owner)[f"raw_{name}"], children_of(owner)[f"raw_{name}_constraint"]
+    return getattr(owner, f"raw_{name}"), children_of(owner)[f"raw_{name}_constraint"]
 
 
 def broadcast(value: Any, constraint: Constraint, like: Tensor, what: str) -> Tensor:
@@ -87,14 +96,16 @@ def _fill(owner: nn.Module, name: str, key: str, given: nn.Parameter) -> None:
     if earlier:
         value = given.detach() if key == name else compute(raw.detach(), constraint)
         vars(new).update(vars(raw))
-        write_back(new, constraint, value, what)
+        write_back(new, constraint, value, what, is_set=False)
     parameters_of(owner)[f"raw_{name}"] = new
 
 
 def _is_filling(owner: nn.Module, name: str, key: str, given: Any) -> bool:
     if not isinstance(given, nn.Parameter) or given.is_meta or hasattr(given, "device_mesh"):
         return False
-    return parts(owner, name)[0].is_meta or vars(owner).get("tensorkit_arrived", {}).get(name, key) != key
+    raw = parameters_of(owner).get(f"raw_{name}")
+    twin_has_come = vars(owner).get("tensorkit_arrived", {}).get(name, key) != key
+    return bool(twin_has_come or (raw is not None and raw.is_meta))
 
 # %% ../../nbs/constraints/constrained.ipynb #2f3a9e75
 class Constrained(HookedModule):
@@ -111,8 +122,9 @@ class Constrained(HookedModule):
     def __setattr__(self, key: str, value: Any) -> None:
         name = key if key in self.constrained_names else key.removeprefix("raw_")
         if name not in self.constrained_names:
-            tagged = [each for each in self.constrained_names if key == f"raw_{each}_link"]
-            super().__setattr__(key, link_tag(parts(self, tagged[0])[1]).to(value.device) if tagged else value)
+            if name.removesuffix("_link") in self.constrained_names and key != name and not is_replica(self):
+                value = link_tag(parts(self, name.removesuffix("_link"))[1]).to(value.device)
+            super().__setattr__(key, value)
         elif "tensorkit_loading" not in vars(self) and _is_filling(self, name, key, value):
             _fill(self, name, key, value)
         elif key == name:
@@ -121,7 +133,7 @@ class Constrained(HookedModule):
             super().__setattr__(key, value)
 
     def around_conversion(self, convert: Callable[[], object]) -> None:
-        was_meta = parameters_of(self)[f"raw_{self.constrained_names[0]}"].is_meta
+        was_meta = parts(self, self.constrained_names[0])[0].is_meta
         convert()
         if was_meta:
             _tag_links(self)
@@ -133,7 +145,7 @@ class Constrained(HookedModule):
             if not keep_vars:
                 state[f"{prefix}raw_{name}_link"] = link_tag(constraint).to(raw.device)
             with suppress(ValueError):  # bounds that this dtype cannot hold give no value, and can still be saved
-                state[prefix + name] = compute(raw.detach(), constraint)
+                state[prefix + name] = as_saved(compute(raw.detach(), constraint))
 
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
@@ -182,8 +194,8 @@ def _load(
 def _value_property(name: str) -> property:
     raw_name, constraint_name = f"raw_{name}", f"raw_{name}_constraint"
 
-    def read(owner: nn.Module) -> Tensor:
-        return value_of(owner, name, parameters_of(owner)[raw_name], children_of(owner)[constraint_name])
+    def read(owner: nn.Module) -> Any:
+        return value_of(owner, name, getattr(owner, raw_name), children_of(owner)[constraint_name])
 
     return property(read)
 

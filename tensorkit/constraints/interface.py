@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
+from ..base.tensors import sent_to
 from ..base.torch_internals import buffers_of
 from .links import Function, link_name, resolve_link, samples_of
 from .numbers import common_shape, is_sharded, replicated_like, round_inward, to_host
@@ -81,7 +82,7 @@ def _operands(constraint: Formulas, tensor: Any) -> tuple[Tensor, Tensor, Tensor
     if tensor.dtype is not lower.dtype:
         lower, upper = round_inward(lower, upper, tensor.dtype)
     if tensor.device != lower.device:
-        lower, upper = (bound.to(tensor.device, non_blocking=bound.is_cpu) for bound in (lower, upper))
+        lower, upper = sent_to(tensor.device, lower), sent_to(tensor.device, upper)
     return tensor, lower, upper
 
 # %% ../../nbs/constraints/interface.ipynb #746752d2

@@ -7,18 +7,15 @@ __all__ = ['check_value', 'Projection', 'projections_of', 'check_loading_v1', 'a
 
 # %% ../../nbs/constraints/projection.ipynb #048937a2
 import itertools
-import weakref
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..base.frames import warn
-from ..base.torch_internals import never_compile, overrides_off, parameters_of, remove_loading_hook
-from .loading import extra_keys
-from .numbers import is_sharded, replicated_like, to_host
+from ..base.torch_internals import overrides_off, parameters_of, remove_loading_hook
+from .clamping import Clamp, live_projections, mark, unmark, watch_optimisers
+from .loading import drop_raw_form
+from .numbers import to_host, whole
 from .validation import load_error
 from .way_in import check_inside
 
@@ -30,13 +27,13 @@ def check_value(constraint: Any, value: Tensor, dtype: torch.dtype, what: str) -
         raise ValueError("projection needs bounds with values; give them as numbers, or as tensors on the CPU")
     if value.is_meta:
         return False
-    whole = (value.full_tensor() if is_sharded(value) else value).detach()  # type: ignore[attr-defined]
+    value = whole(value).detach()
     with overrides_off():
-        low, high = (bound.to(dtype).to(whole.device) for bound in (lower, upper))
-        rounded = whole.to(dtype)
+        low, high = (bound.to(dtype).to(value.device) for bound in (lower, upper))
+        rounded = value.to(dtype)
         if ((rounded >= low) & (rounded <= high) & rounded.isfinite()).all():
             return False
-    exact = to_host(whole, what)
+    exact = to_host(value, what)
     for bound, half in itertools.product((lower, upper), (torch.float16, torch.bfloat16)):
         exact = torch.where(exact == bound.to(half), bound, exact)  # it sat on the bound in half precision
     check_inside(exact, lower, upper, {dtype, value.dtype}, what)
@@ -47,51 +44,14 @@ class Projection:
     "The bounds of one parameter. Its module holds it, so it is copied and pickled with that."
 
     def __init__(self, parameters: dict[str, Any], key: str, constraint: Any) -> None:
-        self.parameters, self.key, self.constraint = parameters, key, constraint
-        self.made_for: tuple[Any, ...] = (None,)
-        _watch_steps().add(self)
+        self.parameters, self.key, self.constraint, self.clamp = parameters, key, constraint, Clamp(constraint)
+        watch_optimisers()
+        live_projections.add(self)
+        if parameters.get(key) is not None:
+            mark(parameters[key], self.clamp)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.parameters, self.key, self.constraint)
-
-    def clamp(self, parameter: Tensor) -> None:
-        made_for = self.constraint._exact, parameter.dtype, parameter.device, type(parameter)
-        if made_for[0] is not self.made_for[0] or made_for[1:] != self.made_for[1:]:
-            self.limits, self.made_for = _limits_for(self.constraint, parameter), made_for
-        parameter.clamp_(*self.limits)
-
-
-def _limits_for(constraint: Any, parameter: Tensor) -> list[Any]:
-    limits = constraint.limits(parameter.dtype)
-    if not any(limit.dim() for limit in limits):
-        with overrides_off():
-            return [limit.item() for limit in limits]
-    if is_sharded(parameter):
-        return [replicated_like(limit, parameter) for limit in limits]
-    return [limit.to(parameter.device, non_blocking=True) for limit in limits]
-
-# %% ../../nbs/constraints/projection.ipynb #5a7c4886
-@cache
-def _watch_steps() -> "weakref.WeakSet[Projection]":
-    "The live projections."
-    projections: weakref.WeakSet[Projection] = weakref.WeakSet()
-
-    @never_compile
-    def project(optimiser: torch.optim.Optimizer, *_: object) -> None:
-        held = (
-            {id(parameter) for group in optimiser.param_groups for parameter in group["params"]} if projections else ()
-        )
-        with torch.no_grad():
-            for projection in list(projections):
-                parameter = projection.parameters.get(projection.key)
-                if parameter is None:
-                    projections.discard(projection)
-                    warn(f"'{projection.key}' is no longer a parameter of its module, so its bounds no longer hold")
-                elif id(parameter) in held:
-                    projection.clamp(parameter)
-
-    register_optimizer_step_post_hook(project)
-    return projections
 
 # %% ../../nbs/constraints/projection.ipynb #9a1c7499
 def projections_of(owner: nn.Module) -> dict[str, Projection]:
@@ -103,8 +63,12 @@ def projections_of(owner: nn.Module) -> dict[str, Projection]:
 def check_loading_v1(owner: nn.Module, state: dict[str, Any], prefix: str, notes: dict[str, Any], *_: object) -> None:
     "The hook. Pickled modules name it."
     for key, projection in projections_of(owner).items():
-        saved, parameter = state.get(prefix + key), parameters_of(owner).get(key)
-        if isinstance(saved, Tensor) and parameter is not None and saved.shape == parameter.shape:
+        if (parameter := parameters_of(owner).get(key)) is None:
+            continue
+        if f"raw_{key}" not in parameters_of(owner):
+            drop_raw_form(state, prefix, key, parameter, projection.constraint, notes)
+        saved = state.get(prefix + key)
+        if isinstance(saved, Tensor) and saved.shape == parameter.shape:
             try:
                 dtype = saved.dtype if notes.get("assign_to_params_buffers") else parameter.dtype
                 if check_value(projection.constraint, saved, dtype, "its value"):
@@ -112,9 +76,6 @@ def check_loading_v1(owner: nn.Module, state: dict[str, Any], prefix: str, notes
                     projection.clamp(state[prefix + key])
             except ValueError as error:
                 raise load_error(prefix, f"'{prefix}{key}'", error) from None
-            if f"raw_{key}" not in parameters_of(owner):
-                for other in (f"{prefix}raw_{key}", *extra_keys(prefix, key)):
-                    state.pop(other, None)
 
 
 def add_projection(owner: nn.Module, key: str, constraint: Any) -> None:
@@ -125,7 +86,9 @@ def add_projection(owner: nn.Module, key: str, constraint: Any) -> None:
 
 def remove_projection(owner: nn.Module, key: str) -> None:
     if (projection := projections_of(owner).pop(key, None)) is not None:
-        _watch_steps().discard(projection)
+        live_projections.discard(projection)
+        for parameter in parameters_of(owner).values():  # by now it may have another name
+            unmark(parameter, projection.clamp)
     if vars(owner).get("tensorkit_projections") == {}:  # leave nothing that a pickle would name
         del vars(owner)["tensorkit_projections"]
         remove_loading_hook(owner, check_loading_v1)

@@ -7,8 +7,8 @@ __all__ = ['BoundsRow', 'BoundsReport', 'bounds_report']
 
 # %% ../../nbs/constraints/report.ipynb #f7d15b9d
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from ..base.display import Table
 from ..base.torch_internals import children_of, overrides_off, parameters_of
 from .classes import show_numbers
 from .interface import direction
-from .numbers import is_sharded, round_inward
+from .numbers import round_inward, whole
 from .projection import projections_of
 from .protocol import Constraint
 from .validation import reopen_ends
@@ -33,8 +33,8 @@ class BoundsRow:
     value: Tensor
     lower: Tensor | None
     upper: Tensor | None
-    at_bound: Literal["lower", "upper"] | None = None
-    count: int = 0  # how many elements are at either bound
+    at_bound: Literal["lower", "upper", "outside"] | None = None
+    count: int = 0  # how many elements are at either bound, or else outside
     hint: str = ""  # for the reader of the table
 
 
@@ -65,29 +65,38 @@ def _at_bounds(value: Tensor, push: Tensor, lower: Tensor, upper: Tensor, near: 
         sides.append(is_there & end.isfinite() & is_free)
     return sides[0], sides[1], (torch.minimum(value - lower, upper - value) <= margin) & is_free
 
+# %% ../../nbs/constraints/report.ipynb #82f0319f
+def _count_outside(value: Tensor, bounds: Sequence[Tensor]) -> int:
+    is_outside = ~value.isfinite()
+    for bound, sign in zip(bounds, (-1, 1), strict=False):
+        bound = bound.cpu().to(value.dtype)
+        is_outside |= sign * (value - bound) > torch.finfo(value.dtype).eps * bound.abs()
+    return int(is_outside.sum())
+
 # %% ../../nbs/constraints/report.ipynb #fbcdbe52
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
 def _row(name: str, raw: Tensor, value: Tensor, bounds: Sequence[Tensor], rises: int, near: float) -> BoundsRow:
-    value = _whole(value)
-    if not bounds:
-        return BoundsRow(name, value, None, None)
-    lower, upper = (bound.clone() for bound in bounds)
+    value = whole(value)
+    ends = [bound.clone() for bound in bounds]
+    row = BoundsRow(name, value, *(ends or (None, None)))
     if value.is_meta:
-        return BoundsRow(name, value, lower, upper)
+        return row
     on_host = value.cpu()  # a real sync, which `find_syncs` should hear
     with overrides_off():
-        reopen_ends((lower, upper))
-        push = torch.zeros(()) if raw.grad is None else -rises * _whole(raw.grad).to_dense().cpu()
+        if ends:
+            reopen_ends(ends)
+        if outside := _count_outside(on_host, ends):
+            return replace(row, at_bound="outside", count=outside)
+        if not ends:
+            return row
+        lower, upper = ends
+        push = torch.zeros(()) if raw.grad is None else -rises * whole(raw.grad).to_dense().cpu()
         *sides, is_near = _at_bounds(on_host, push, *round_inward(lower.cpu(), upper.cpu(), raw.dtype), near)
         low, high = (int(side.sum()) for side in sides)
         hint = (
             "near one; no gradient to tell" if near and is_near.any() and raw.requires_grad and raw.grad is None else ""
         )
     side: Literal["lower", "upper"] | None = None if not low + high else "lower" if low >= high else "upper"
-    return BoundsRow(name, value, lower, upper, side, low + high, hint)
+    return replace(row, at_bound=side, count=low + high, hint=hint)
 
 
 def _row_for(owner: nn.Module, path: str, key: str, near: float) -> BoundsRow | None:
@@ -113,7 +122,7 @@ def bounds_report(
     """Which constrained parameters have ended on a bound? Call it after a backward pass, while the gradients are there.
 
     Each row has the parameter's `name`, its `value`, its `lower` and `upper` bounds, and `at_bound`, which is
-    `"lower"`, `"upper"` or None. Raises `ValueError` unless `near` is from 0 to 0.5.
+    `"lower"`, `"upper"`, `"outside"` (which includes NaN) or None. Raises `ValueError` unless `near` is from 0 to 0.5.
 
     Example:
         import torch

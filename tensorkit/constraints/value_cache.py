@@ -6,21 +6,33 @@
 __all__ = ['caching', 'compute', 'edits_of', 'value_of']
 
 # %% ../../nbs/constraints/value_cache.ipynb #98dfcef0
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..base.torch_internals import autograd_modes, buffers_of, in_transform, version
+from ..base.patches import Patch
+from tensorkit.base.torch_internals import (
+    COMPILER,
+    FIRST_RUN_TYPES,
+    autograd_modes,
+    buffers_of,
+    in_transform,
+    overrides_off,
+    version,
+)
+from .edits import ValueSource
 from .numbers import is_sharded
-from .values import Edits, ValueSource, with_source
+from .values import Edits, Value, with_source
 
 # %% ../../nbs/constraints/value_cache.ipynb #8605a262
 class _Steps:
@@ -39,7 +51,8 @@ def _stamp(modes: object, raw: Tensor, bounds: Iterable[Tensor], value: Tensor) 
     stamp = [_Steps.count, modes, id(raw), type(raw), raw.data_ptr(), raw.requires_grad, version(raw)]
     for bound in bounds:
         stamp += id(bound), version(bound)
-    stamp += value.requires_grad, version(value)  # an edit of the value in place must not reach the next reader
+    with overrides_off():
+        stamp += value.requires_grad, version(value)  # an edit of the value in place must not reach the next reader
     return stamp
 
 # %% ../../nbs/constraints/value_cache.ipynb #e1f3afe3
@@ -78,12 +91,27 @@ def compute(raw: Tensor, constraint: Any) -> Tensor:
     return value.clone() if value is raw else value  # an edit must be checked before it reaches the parameter
 
 
+_admitted = Patch(
+    "From the first read of a value once the compiler is imported, in newer torch",
+    values={FIRST_RUN_TYPES: lambda types: (*types, Value)},
+)
+
+
+@cache
+def _admit_values() -> None:
+    "The first run of a compiled function refuses an argument of any class that is not on this list."
+    with suppress(AttributeError):
+        _admitted.keep()
+
+
 def _editable(raw: Tensor, constraint: Any, name: str, edits: Edits) -> Tensor:
     if not isinstance(raw, nn.Parameter) or in_transform():  # it is a stand-in, under `functional_call`
         return compute(raw, constraint)
-    if torch.is_inference_mode_enabled() and not raw.is_inference():  # an inference tensor counts no writes
+    if torch.is_inference_mode_enabled():  # an inference tensor counts no writes
         with torch.inference_mode(False), torch.no_grad():
             return _editable(raw, constraint, name, edits)
+    if COMPILER in sys.modules:
+        _admit_values()
     value = compute(raw, constraint)
     return with_source(value, ValueSource(value, raw, constraint, name, edits))
 
@@ -104,10 +132,13 @@ def edits_of(owner: nn.Module) -> Edits:
     return vars(owner).setdefault("tensorkit_edits", Edits()) if edits is None else edits
 
 
-def value_of(owner: nn.Module, name: str, raw: Tensor, constraint: nn.Module) -> Tensor:
+def value_of(owner: nn.Module, name: str, raw: Any, constraint: nn.Module) -> Any:
     "The value of a constrained parameter, from the cache if there is one and it is fresh."
     if torch.compiler.is_compiling():
         return compute(raw, constraint)
+    if isinstance(raw, Proxy):  # `fx.symbolic_trace` would keep a tensor as a constant
+        tracer: Any = raw.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(constraint), (raw,), {})
     edits, entries = edits_of(owner), _this_thread.entries
     edits.settle(name)
     if entries is None or (modes := autograd_modes()) is None or raw.is_inference():

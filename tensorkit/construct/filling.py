@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.tensors import sent_to
 from .allocation import allocate, check_size
 from .blocks import Filled, cast_tensor
 from .casts import BLOCK, Cast, fill
@@ -70,14 +71,9 @@ def _join_alike(tensors: Sequence[Tensor], cast: Cast, device: torch.device, off
     return cast_tensor(joined, cast, device, offset)
 
 
-def _sent_to(device: torch.device, own: Tensor) -> Tensor:
-    "Our own small tensors go over without waiting. CUDA has copied them when the call returns; MPS may not have."
-    return own.to(device, non_blocking=device.type != "mps")
-
-
 def _gather(values: Tensor, order: Array) -> Tensor:
     "`values[order]`. Older torch cannot index its rarer dtypes, so their bits go as plain integers."
-    index = _sent_to(values.device, torch.from_numpy(order))
+    index = sent_to(values.device, torch.from_numpy(order))
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64) or (
         values.itemsize == 1 and not values.requires_grad
     ):
@@ -116,7 +112,7 @@ def _interleave(values: Tensor, others: Array, is_value: Array, dtype: torch.dty
     "`values` where the mask is true. Elsewhere, `others`: one number, or one for every place."
     order = np.arange(len(values), len(values) + others.size).reshape(others.shape) + np.zeros(is_value.shape, int)
     order[is_value] = np.arange(len(values))
-    pool = torch.cat([values, _sent_to(values.device, wrap(others.reshape(-1), dtype))])
+    pool = torch.cat([values, sent_to(values.device, wrap(others.reshape(-1), dtype))])
     return _gather(pool, order)
 
 

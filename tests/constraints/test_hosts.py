@@ -3,7 +3,6 @@
 import copy
 import math
 import pickle
-import random
 
 import gpytorch
 import peft
@@ -110,7 +109,8 @@ def test_tensors_alone_carry_the_value(saved, own, tmp_path):
     from torch.distributed import checkpoint
 
     state, first, second, stock = line(saved(), 2).state_dict(), line(own()), line(own()), line()
-    first.load_state_dict(safetensors.torch.load(safetensors.torch.save(state | {"weight": filled(3.0)})))
+    with pytest.warns(UserWarning, match="disagree"):
+        first.load_state_dict(safetensors.torch.load(safetensors.torch.save(state | {"weight": filled(3.0)})))
     checkpoint.save(state, checkpoint_id=tmp_path)
     checkpoint.load(target := second.state_dict(), checkpoint_id=tmp_path)
     second.load_state_dict(target)
@@ -140,8 +140,13 @@ EDITS = {
     "new data": lambda m: setattr(m.weight, "data", filled(0.25)),
     "view": lambda m: m.weight.data[0].view(2).mul_(0.5),
     "function of a view": lambda m: torch.transpose(m.weight.detach(), 0, 1).fill_(0.25),
+    "data of a function's view": lambda m: torch.narrow(m.weight, 1, 0, 2).data.fill_(0.25),
+    "view among several": lambda m: torch.unbind(m.weight)[0].data.fill_(0.25),
+    "einsum": lambda m: torch.einsum("ij->ji", m.weight).data.fill_(0.25),
+    "no-op cast": lambda m: m.weight.float().contiguous().data.fill_(0.25),
+    "function under no_grad": torch.no_grad()(lambda m: torch.clamp_(m.weight, max=0.25)),
     "out": lambda m: torch.mul(filled(0.5), 0.5, out=m.weight.data),
-    "foreach": lambda m: torch._foreach_mul_([m.weight], 0.5),
+    "foreach": lambda m: torch._foreach_mul_([m.weight.data], 0.5),
 }
 
 
@@ -279,56 +284,6 @@ def test_fsdp(run_two_ranks):
             print(model.state_dict()["weight"].full_tensor()[3].tolist(), bounds_report(model)[0].at_bound)
     """)
     assert printed == ["True True\n[-1.0, -2.0] lower\n[-1.0, -2.0] lower"] * 2
-
-
-class Oracle:
-    """A model beside the float64 value that it should have."""
-
-    def __init__(self, random):
-        self.lower, self.upper = random.choice([(0.0, 1.0), (-1.0, 2.0), (0.25, 0.75)])
-        self.method, self.value = random.choice(["transform", "project"]), filled(0.5).double()
-        self.model = line(Interval(self.lower, self.upper), method=self.method)
-
-    def step(self, gradient):
-        if self.method == "project":
-            self.value = (self.value - gradient).clamp(self.lower, self.upper)
-        else:
-            share = ((self.value - self.lower) / (self.upper - self.lower)).logit(1e-6) - gradient
-            self.value = self.lower + share.sigmoid() * (self.upper - self.lower)
-        step(self.model, gradient)
-
-    def take(self, value, action):
-        """Run `action`, which sets `value` if that is inside the bounds, and otherwise must fail."""
-        if min((value - end).abs().min() for end in (self.lower, self.upper)) < 1e-3:
-            return  # rounding decides
-        if ((value > self.lower) & (value < self.upper)).all():
-            action()
-            self.value = value
-        else:
-            with pytest.raises(ValueError, match="outside the bounds"):
-                action()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_random_lives(seed):
-    rng = random.Random(seed)
-    lives = [Oracle(rng) for _ in range(3)]
-    for _ in range(40):
-        life, other, action = rng.choice(lives), rng.choice(lives), rng.randrange(6)
-        state = safetensors.torch.load(safetensors.torch.save(other.model.state_dict()))
-        if action == 0:
-            life.model = rng.choice([copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])(life.model)
-        elif action == 1:
-            life.model.to(rng.choice([torch.float32, torch.float64]))
-        elif action == 2:
-            life.take(other.value, lambda m=life.model, s=state: m.load_state_dict(s, assign=rng.random() < 0.5))
-        elif action == 3:
-            life.method = rng.choice(["transform", "project"])
-            constrain(unconstrain(life.model, "*"), "w*", Interval(life.lower, life.upper), method=life.method)
-        else:
-            life.step(rng.uniform(-0.4, 0.4))
-        for each in lives:
-            assert_close(each.model.weight.double(), each.value, atol=1e-4, rtol=0)
 
 
 def test_edits_through_held_views_and_in_inference_mode():

@@ -23,6 +23,7 @@
 // As in torch.cuda.set_sync_debug_mode: 0 is silent, 1 warns and 2 raises. Python sets it through ctypes.
 extern "C" {
 int sync_debug_mode = 0;
+int refuses_float64 = 0;  // as MPS does
 }
 
 namespace {
@@ -138,14 +139,21 @@ const bool is_registered = [] {
 
 // ---- The operators that cannot be run by copying
 
+at::ScalarType supported(optional<at::ScalarType> given) {
+  auto dtype = c10::dtype_or_default(given);
+  bool is_wide = dtype == at::kDouble || dtype == at::kComplexDouble;
+  TORCH_CHECK_TYPE(!(refuses_float64 && is_wide), "this device doesn't support float64");
+  return dtype;
+}
+
 Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device>,
              optional<bool>, optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(sizes, &device_allocator, kKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(sizes, &device_allocator, kKeys, supported(dtype), format);
 }
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::ScalarType> dtype, optional<at::Layout>,
                      optional<at::Device>, optional<bool>) {
-  return at::detail::empty_strided_generic(sizes, strides, &device_allocator, kKeys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(sizes, strides, &device_allocator, kKeys, supported(dtype));
 }
 
 const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::MemoryFormat>) {

@@ -55,4 +55,6 @@ def install(folder):
     library = build(folder)
     torch.utils.rename_privateuse1_backend(NAME)
     torch.ops.load_library(library)
-    torch._register_device_module(NAME, device_module(ctypes.c_int.in_dll(ctypes.CDLL(library), "sync_debug_mode")))
+    module = device_module(ctypes.c_int.in_dll(ctypes.CDLL(library), "sync_debug_mode"))
+    module.refuses_float64 = ctypes.c_int.in_dll(ctypes.CDLL(library), "refuses_float64")
+    torch._register_device_module(NAME, module)

@@ -70,12 +70,15 @@ website:
               - construct/shapes.ipynb
               - construct/plans.ipynb
               - construct/traversal.ipynb
+              - construct/merging.ipynb
               - construct/casts.ipynb
               - construct/blocks.ipynb
+              - construct/padding.ipynb
               - construct/filling.ipynb
               - construct/fast_lists.ipynb
               - construct/placement.ipynb
               - construct/fields.ipynb
+              - construct/batcher.ipynb
           - section: Provenance
             contents:
               - provenance/state/labels.ipynb

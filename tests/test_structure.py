@@ -50,9 +50,9 @@ def test_each_stage_of_the_constructor_imports_only_earlier_ones():
         "dtypes allocation errors request",
         "columns sources",
         "scalars shapes plans traversal",
-        "casts blocks filling fast_lists",
+        "merging casts blocks padding filling fast_lists",
         "placement",
-        "stages constructor fields batching",
+        "stages constructor fields batcher batching",
     ]
     order = [f"construct.{name}" for stage in stages for name in stage.split()]
     assert set(order) == {module for module in MODULES if module.startswith("construct.")}

@@ -11,15 +11,16 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE'
            'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GATHER_STATE', 'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes',
            'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile',
            'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base', 'version', 'shares_memory',
-           'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device',
-           'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook',
-           'forget_keyword_hook', 'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'being_swapped',
-           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
-           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
-           'decomposition_of']
+           'shared_empty', 'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost',
+           'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers',
+           'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule',
+           'being_swapped', 'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of',
+           'dataset_in_workers', 'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
+           'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -188,6 +189,12 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
         return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
     except RuntimeError:  # a sparse tensor has none
         return False
+
+
+def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    "An empty tensor in shared memory. `share_memory_` would first make an ordinary one, and copy it."
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
 
 def count_owners(storage: torch.UntypedStorage) -> int:

@@ -6,32 +6,55 @@
 __all__ = ['collate']
 
 # %% ../../nbs/construct/batching.ipynb #2ac9f179
-from collections.abc import Iterable, Mapping, Sequence
+import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch.utils.data import get_worker_info
 
-from ..base.nested import Path, rebuild
-from ..base.optional import is_instance
-from .columns import as_column, as_table
+from .batcher import NO_KEYWORDS, Batcher
 from .dtypes import limits
-from .fields import Pads, field_name, field_place, is_structure, split
-from .request import Request, make_request
-from .shapes import MAX_DEPTH, first_leaf
-from .stages import convert
-from .traversal import is_gap
+from .fields import ByField
+from .request import checked_side, make_request, pad_number
 
 # %% ../../nbs/construct/batching.ipynb #ec47a031
+def _checked_multiple(multiple: Any) -> int:
+    if isinstance(multiple, bool) or not isinstance(multiple, numbers.Integral):
+        raise TypeError(f"pad_multiple must be a whole number, such as 8, not {multiple!r}")
+    if int(multiple) < 1:
+        raise ValueError(f"pad_multiple must be at least 1, not {multiple}")
+    return int(multiple)
+
+
+def _settings(pad: Any, pad_side: Any, pad_multiple: Any, keep: Any) -> dict[str, ByField]:
+    settings = {}
+    if pad is not None:
+        settings["pad"] = ByField("pad", pad, pad_number)
+    if pad_side != "right":
+        settings["pad_side"] = ByField("pad_side", pad_side, checked_side)
+    if pad_multiple is not None:
+        settings["pad_multiple"] = ByField("pad_multiple", pad_multiple, _checked_multiple)
+        if pad is None:
+            raise ValueError("pad_multiple needs a number to pad with; pass pad= too")
+    if not (type(keep) is tuple and not keep) and keep is not None:
+        names = [keep] if isinstance(keep, (str, int)) else keep
+        if not isinstance(names, Iterable) or isinstance(keep, bool):
+            raise TypeError(f"keep must be a field's name or position, or a list of them, not {keep!r}")
+        settings["keep"] = ByField("keep", dict.fromkeys(names, True), bool)
+    return settings
+
+# %% ../../nbs/construct/batching.ipynb #79854545
 def collate(
     samples: Any,  # A sequence of samples, or a mapping of columns
     *,
     pad: complex | Mapping[Any, Any] | None = None,  # Fills out ragged fields: one number, or one for each field
-    pad_side: str = "right",  # Whether the padding goes after the values, or before them ("left")
+    pad_side: str | Mapping[Any, Any] = "right",  # Or "left", before the values: for all fields, or for those named
     floats: torch.dtype | None = None,  # The dtype for the floating fields. Others keep theirs
     device: torch.device | str | int | None = None,  # Where the tensors go. Leave it out in a worker process
     pin_memory: bool = False,  # Whether to pin them. With workers, give this to the DataLoader instead
+    keep: Iterable[Any] | str | int = (),  # Fields that stay lists of what the samples held, whatever that is
+    pad_multiple: int | Mapping[Any, Any] | None = None,  # Rounds up a padded field's ragged axes, or else its first
 ) -> Any:  # The structure of one sample, with a tensor for each field and a list for each text
     """A batch from samples that are mappings, tuples, named tuples or dataclasses, nested in any way.
 
@@ -45,79 +68,13 @@ def collate(
     """
     if floats is not None and not (isinstance(floats, torch.dtype) and limits(floats).kind == "f"):
         raise TypeError(f"floats must be a floating point torch.dtype, such as torch.float32, not {floats!r}")
-    request = make_request(None, device, None, pin_memory, None, None, pad_side)._replace(floats=floats)
-    batcher = _Batcher(request, Pads(pad))
-    batch = batcher.column(samples, ())
-    batcher.pads.check_all_used()
+    request, settings = NO_KEYWORDS, _settings(pad, pad_side, pad_multiple, keep)
+    if floats is not None or device is not None or pin_memory is not False:
+        request = make_request(None, device, None, pin_memory, None, None, "right")._replace(floats=floats)
+    if get_worker_info() is not None:
+        request = request._replace(is_shared=True)
+    batcher = Batcher(request, settings)
+    batch = batcher.samples(samples, ()) if type(samples) is list and samples else batcher.column(samples, ())
+    for setting in settings.values():
+        setting.check_all_used()
     return batch
-
-# %% ../../nbs/construct/batching.ipynb #79854545
-def _as_text(values: Sequence[Any]) -> list[Any] | None:
-    "The values as a list, if every sample has a string, a list of them, or nothing."
-    texts, has_text = [], False
-    for value in values:
-        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "OSUT"
-        texts.append(value.tolist() if is_array else value)
-        first = first_leaf(texts[-1])[1]
-        if isinstance(first, (str, bytes)):
-            has_text = True
-        elif not (is_gap(first) or (isinstance(first, list) and not first)):
-            return None
-    return texts if has_text else None
-
-
-def _as_samples(column: Any, path: Path) -> Any:
-    "A list, or else a block of numbers that is a field as it stands."
-    if isinstance(column, (list, tuple)) or (isinstance(column, Tensor) and column.ndim):
-        return column
-    if as_table(column) is not None:
-        raise TypeError(f"{field_place(path).subject} is a table; pass it to tensor, or pass a dict of its columns")
-    values = typed.rows() if (typed := as_column(column)) is not None else column
-    if isinstance(values, np.ndarray) and values.ndim:
-        return values.tolist() if values.dtype.kind in "OSUT" else column
-    if isinstance(values, (str, bytes, set, frozenset, np.ndarray, Tensor)) or not isinstance(values, Iterable):
-        raise TypeError(f"{field_place(path).subject} must have one item for each sample, not {column!r:.40}")
-    return list(values)
-
-
-class _Batcher:
-    "One call of `collate`."
-
-    def __init__(self, request: Request, pads: Pads) -> None:
-        self.request, self.pads = request, pads
-        self.lengths: dict[int, Path] = {}  # the first column of each length
-
-    def column(self, column: Any, path: Path) -> Any:
-        "Collate samples, or a mapping of their columns."
-        self.check_depth(path)
-        if is_instance(column, "datasets", "Dataset") and not column.format["format_kwargs"]:
-            column = {name: column[name] for name in column.format["columns"]}  # its rows have lost their dtypes
-        if isinstance(column, Mapping):
-            return rebuild(column, [(key, self.column(part, (*path, key))) for key, part in column.items()])
-        samples = _as_samples(column, path)
-        self.lengths.setdefault(len(samples), path)
-        if len(self.lengths) > 1:
-            first, other = (f"{field_name(where)!r} has {length}" for length, where in self.lengths.items())
-            raise ValueError(f"the columns differ in their number of samples: {first}, but {other}")
-        if not len(samples):
-            raise ValueError("there are no samples, so the fields of the batch are unknown")
-        return self.samples(samples, path) if isinstance(samples, (list, tuple)) else self.field(samples, path)
-
-    def samples(self, samples: Sequence[Any], path: Path) -> Any:
-        self.check_depth(path)
-        first = samples[0]
-        if not is_structure(first):
-            return self.field(samples, path)
-        parts = [(key, self.samples(column, (*path, key))) for key, column in split(samples, path)]
-        is_plain = isinstance(first, tuple) and not hasattr(first, "_fields")  # torch.Size could not hold tensors
-        return rebuild(() if is_plain else first, parts)
-
-    def field(self, values: Any, path: Path) -> Any:
-        pad = self.pads.for_field(path)
-        if isinstance(values, (list, tuple)) and (texts := _as_text(values)) is not None:
-            return texts
-        return convert(values, self.request if pad is None else self.request._replace(pad=pad), field_place(path))
-
-    def check_depth(self, path: Path) -> None:
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"the samples are nested more than {MAX_DEPTH} levels deep; does one contain itself?")

@@ -17,6 +17,7 @@ from .allocation import allocate, check_size
 from .casts import BLOCK, Cast, check_array, fill, is_safe
 from .dtypes import Array, limits, torch_dtype, wrap
 from .errors import Position, Unfit, path_in
+from .merging import note_large
 from .plans import array_dtype
 from .request import Request
 from .sources import Entries, summed
@@ -119,6 +120,14 @@ def _check_tensor(tensor: Tensor, cast: Cast, offset: int) -> None:
         for number, block in enumerate(values.reshape(-1).split(BLOCK)):
             check_array(_readable(block), cast, offset + number * BLOCK)
 
+
+def _note_large(tensor: Tensor, cast: Cast) -> None:
+    values = innermost(tensor).detach()
+    if type(values) is Tensor and values.itemsize >= 4 and not values.is_complex():
+        for block in values.reshape(-1).split(BLOCK):
+            exact = block.clone().numpy(force=True)  # NumPy would make the user's own memory unresizable
+            note_large(exact.astype(np.float32), exact, cast.subject or "")
+
 # %% ../../nbs/construct/blocks.ipynb #5bec8867
 def cast_tensor(tensor: Tensor, cast: Cast, device: torch.device | None, offset: int = 0) -> Tensor:
     "`tensor` in the target dtype, on its way to `device`."
@@ -127,6 +136,9 @@ def cast_tensor(tensor: Tensor, cast: Cast, device: torch.device | None, offset:
     needs_check = tensor.is_cpu and not torch.compiler.is_compiling()
     if needs_check and tensor.layout is torch.strided and not tensor.is_nested:
         check_size(tensor.shape, cast.dtype.itemsize)
+        if cast.dtype is torch.float32 and tensor.dtype is not torch.float32 and not tensor.is_quantized:
+            with overrides_off(), np.errstate(over="ignore"):
+                _note_large(tensor, cast)
         needs_check = not (tensor.is_quantized or is_safe(tensor.dtype, cast))
     if needs_check:
         with overrides_off():

@@ -18,6 +18,7 @@ import torch
 from ..base.torch_internals import overrides_off
 from .dtypes import Array, Limits, limits, torch_dtype, wrap
 from .errors import USE_FLOAT, Unfit
+from .merging import Subject, note_large
 
 # %% ../../nbs/construct/casts.ipynb #3e19b3ae
 Fault = tuple[str, str]  # the problem, and the remedy
@@ -73,17 +74,20 @@ class Cast(NamedTuple):
 
     dtype: torch.dtype
     inferred: bool = False
+    subject: Subject | None = ""  # for the warning about numbers that merge. None does not look for them
+
+
+def is_safe(source: torch.dtype | None, cast: Cast) -> bool:
+    "Whether every value of dtype `source` survives the cast."
+    return source is cast.dtype or (source is not None and _always_fits(source, cast.dtype, cast.inferred))
 
 
 @cache
-def is_safe(source: torch.dtype | None, cast: Cast) -> bool:
-    "Whether every value of dtype `source` survives the cast."
-    if source is None or source is cast.dtype:
-        return source is not None
-    own, target = limits(source), limits(cast.dtype)
+def _always_fits(source: torch.dtype, dtype: torch.dtype, inferred: bool) -> bool:
+    own, target = limits(source), limits(dtype)
     if own.kind not in {"b": "b", "i": "bi", "f": "bif", "c": "bifc"}[target.kind]:
         return False
-    if own.kind == "i" and target.kind in "fc" and cast.inferred:
+    if own.kind == "i" and target.kind in "fc" and inferred:
         return own.highest <= 2**target.digits and target.lowest < 0
     return target.lowest <= own.lowest and own.highest <= target.highest and own.has_infinity <= target.has_infinity
 
@@ -97,13 +101,21 @@ def _extremes(values: Array, skip_nan: bool) -> tuple[Any, Any]:
     return least, greatest
 
 
+def _too_many_digits(integers: Array, digits: int) -> Array:
+    "Which integers have more than `digits` bits from their highest 1 to their lowest."
+    size = np.abs(integers, dtype=np.int64 if integers.dtype.kind == "i" else np.uint64).view(np.uint64)
+    lowest_bit = size & (~size + np.uint64(1))
+    return np.asarray(size >> np.uint64(digits) > lowest_bit - np.uint64(1))
+
+
 def _suspects(values: Array, target: Limits, inferred: bool) -> Array | None:
     "A mask that includes every real number with a fault, or None if there can be none."
     lowest, highest, kind = target.lowest, target.highest, values.dtype.kind
-    if kind != "f" and inferred and target.kind in "fc":
-        lowest, highest = max(lowest, -(2**target.digits)), 2**target.digits
     needs_whole = kind == "f" and target.kind in "bi"
     least, greatest = _extremes(values, skip_nan=not needs_whole)
+    if kind in "iu" and inferred and target.kind in "fc" and max(-least, greatest) > 2**target.digits:
+        inexact = _too_many_digits(values.reshape(-1), target.digits).reshape(values.shape)
+        return inexact if (too_large := _suspects(values, target, False)) is None else inexact | too_large
     if lowest <= least and greatest <= highest:
         return values != np.trunc(values) if needs_whole else None
     with np.errstate(over="ignore"):
@@ -211,8 +223,7 @@ def _fill_unscreened(out: Array, values: Array, cast: Cast) -> bool:
     return True
 
 
-def fill(out: Array, values: Array, cast: Cast, offset: int = 0) -> None:
-    "Cast `values`, which may be masked, into `out`, or raise `Unfit`."
+def _fill(out: Array, values: Array, cast: Cast, offset: int) -> None:
     if _fill_unscreened(out, values, cast):
         return
     if values.size <= BLOCK:
@@ -222,4 +233,11 @@ def fill(out: Array, values: Array, cast: Cast, offset: int = 0) -> None:
     step = max(1, BLOCK // row_size)
     for start in range(0, len(values), step):
         rows = start if row_size > BLOCK else slice(start, start + step)
-        fill(out[rows], values[rows], cast, offset + start * row_size)
+        _fill(out[rows], values[rows], cast, offset + start * row_size)
+
+
+def fill(out: Array, values: Array, cast: Cast, offset: int = 0) -> None:
+    "Cast `values`, which may be masked, into `out`, or raise `Unfit`."
+    _fill(out, values, cast, offset)
+    if cast.dtype is torch.float32 and cast.subject is not None:
+        note_large(out, values, cast.subject)

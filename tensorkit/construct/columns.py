@@ -16,6 +16,7 @@ import numpy as np
 
 from ..base.optional import is_instance
 from .dtypes import Array
+from .errors import WRONG_SEPARATOR
 
 # %% ../../nbs/construct/columns.ipynb #bc1e4fac
 def _masked(values: Array, missing: Array) -> Array:
@@ -98,6 +99,8 @@ def _from_pandas(column: Any) -> Array:
         return _masked(_from_pandas(_pandas_values(kind.categories))[column.codes], column.codes < 0)
     if isinstance(column, (pandas.arrays.IntegerArray, pandas.arrays.FloatingArray, pandas.arrays.BooleanArray)):
         return _masked(column.to_numpy(kind.numpy_dtype, na_value=0), column.isna())
+    if isinstance(kind, pandas.SparseDtype) and (kind.subtype.kind in "fc" or not pandas.isna(kind.fill_value)):
+        return np.asarray(column, kind.subtype)  # left alone, NumPy would widen it for a Python fill value
     return np.asarray(column)
 
 # %% ../../nbs/construct/columns.ipynb #96ee17b3
@@ -206,7 +209,16 @@ class Frame(NamedTuple):
     panels: Sequence[Panel] = ()
 
 
+def _check_separator(frame: Any) -> None:
+    "Read with commas, the line `1,5;2,5` is the number 5 under an index that holds the rest."
+    for separator in ";\t":
+        if separator in str(frame.columns[0]) and separator in "".join(map(str, frame.index[:1].to_frame().iloc[0])):
+            raise ValueError(f"the table has one column, {frame.columns[0]!r}. {WRONG_SEPARATOR}")
+
+
 def _pandas_table(frame: Any) -> Frame:
+    if frame.shape[1] == 1 and len(frame):
+        _check_separator(frame)
     is_short, start = len(frame) <= SHORT, 0
     panels: list[Panel] = []
     by_dtype: dict[Any, list[int]] = {}

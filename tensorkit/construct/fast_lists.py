@@ -16,14 +16,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from .allocation import allocate, check_size
+from ..base.torch_internals import in_dual_level, in_transform
+from .allocation import allocate, allocate_tensor, check_size
 from .blocks import Filled, cast_tensor
-from .casts import BLOCK, Cast, fill
+from .casts import BLOCK, Cast, fault, fill
 from .dtypes import limits, torch_dtype, wrap
 from .errors import Unfit
+from .merging import LARGE
+from .padding import has_graph
+from .plans import differ_in_length
 from .request import Request
-from .scalars import pack, recipe_for, types_in
+from .scalars import Kinds, pack, recipe_for, types_in
 from .shapes import first_leaf
 from .traversal import CHUNK
 
@@ -99,7 +104,8 @@ def _direct(kinds: frozenset[type], dtype: Any, floats: Any, default: torch.dtyp
     if not target.native or target.kind not in {"?": "bif", "q": "if", "d": "f"}[recipe.code]:
         return None
     exact = 2 ** (53 if wanted else target.digits) if recipe.integers or recipe.code == "q" else math.inf
-    return _Direct(target.storage, min(exact, target.highest) if target.kind == "f" else 0, target.highest)
+    highest = LARGE if target.name == "float32" else target.highest  # larger ones might merge
+    return _Direct(target.storage, min(exact, highest) if target.kind == "f" else 0, highest)
 
 
 def _are_small(leaves: Sequence[Any], direct: _Direct) -> bool:
@@ -111,8 +117,7 @@ def _are_small(leaves: Sequence[Any], direct: _Direct) -> bool:
     )
 
 
-def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request) -> Tensor:
-    kinds = types_in(leaves)
+def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request, kinds: Kinds) -> Tensor:
     direct = _direct(kinds, request.dtype, request.floats, torch.get_default_dtype())
     if direct is None or not _are_small(leaves, direct):
         return _fill_long(leaves, (len(leaves),), request, kinds).resize_(shape)
@@ -123,7 +128,7 @@ def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request)
 # %% ../../nbs/construct/fast_lists.ipynb #c1dce42c
 def _fill_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, request: Request) -> Tensor:
     own = torch_dtype(first.dtype)
-    if own is None or not first.ndim or not 0 < first.size <= BLOCK:
+    if own is None or not first.ndim or not 0 < first.size <= (1024 if request.is_shared else BLOCK):
         raise Irregular
     cast = Cast(request.dtype_for(own) or own)
     out = allocate(shape + first.shape, cast.dtype)
@@ -140,6 +145,27 @@ def _fill_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, reques
 _TRAITS = attrgetter("dtype", "is_cpu", "is_sparse")
 
 
+@lru_cache(256, typed=True)
+def _suits(pad: Any, dtype: torch.dtype) -> bool:
+    "Whether `pad` is fit for `dtype`, and survives being passed as a double."
+    is_exact = isinstance(pad, float) or (isinstance(pad, int) and abs(pad) < 2**53)
+    return is_exact and limits(dtype).native and fault(pad, limits(dtype), inferred=True) is None
+
+
+def _pad_sequences(tensors: list[Tensor], shapes: list[Any], request: Request) -> Tensor:
+    "Tensors that differ only in length, by torch's own loop. Its backward pass would copy the gradient for each."
+    first, found = tensors[0], differ_in_length(shapes)
+    if found is None or request.dtype_for(first.dtype) not in (None, first.dtype):
+        raise Irregular
+    if request.is_shared or not first.is_cpu or has_graph(tensors) or not _suits(request.pad, first.dtype):
+        raise Irregular
+    check_size((len(tensors), max(found[0]), *found[1]), first.itemsize)
+    try:
+        return pad_sequence(tensors, True, float(request.pad), request.pad_side)
+    except RuntimeError as error:  # under `vmap`, for one
+        raise Irregular from error
+
+
 def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, request: Request) -> Tensor:
     check_size(shape, 8)
     check_size(shape + first.shape, first.itemsize if first.is_cpu else 0)
@@ -148,24 +174,53 @@ def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, r
         raise Irregular
     if countOf(map(_TRAITS, tensors), _TRAITS(first)) != len(tensors):
         raise Irregular
+    if request.pad is not None and len(set(shapes := list(map(attrgetter("shape"), tensors)))) > 1:
+        if len(shape) > 1:
+            raise Irregular
+        return _pad_sequences(tensors, shapes, request)
+    out = None
+    if request.is_shared and first.is_cpu and not has_graph(tensors):
+        out = allocate_tensor((len(tensors), *first.shape), first.dtype, first.device, is_shared=True)
     try:
-        stacked = torch.stack(tensors) if len(shape) == 1 else torch.stack(tensors).reshape(shape + first.shape)
+        stacked = torch.stack(tensors) if out is None else torch.stack(tensors, out=out)
     except RuntimeError as error:  # their shapes or devices differ
         raise Irregular from error
+    stacked = stacked if len(shape) == 1 else stacked.reshape(shape + first.shape)
     dtype = request.dtype_for(first.dtype)
     return stacked if dtype in (None, first.dtype) else cast_tensor(stacked, Cast(dtype or first.dtype), request.device)
 
 # %% ../../nbs/construct/fast_lists.ipynb #d1ddb00c
+def _fill_mixture(leaves: Sequence[Any], shape: tuple[int, ...], request: Request) -> Tensor:
+    "A few Python numbers, with tensors among them that have no axes and the dtype of such a number."
+    places = [(index, leaf) for index, leaf in enumerate(leaves) if type(leaf) is Tensor]
+    numbers = list(leaves)
+    for index, leaf in places:
+        numbers[index] = 0.0 if leaf.is_floating_point() else 0
+    if len(places) > 8 or not (kinds := types_in(numbers)) <= {float, int} or in_transform() or in_dual_level():
+        raise Irregular
+    result = _fill_short(numbers, (len(numbers),), request, kinds)
+    for index, leaf in places:
+        if leaf.ndim or _TRAITS(leaf) != (result.dtype, True, False):
+            raise Irregular
+        result[index] = leaf
+    return result if len(shape) == 1 else result.view(shape)
+
+
 def fill_regular(data: Any, request: Request) -> Filled | None:
     "A tensor from a scalar or from regular nested lists. None if the general route must decide."
     shape, first = first_leaf(data)
     try:
         if type(first) is np.ndarray:
             return Filled(_fill_arrays(data, shape, first, request), True)
-        if type(first) is Tensor and not first.is_nested:
+        is_tensor = type(first) is Tensor
+        if math.prod(shape) <= CHUNK and not (is_tensor and first.ndim):
+            leaves = _flatten(data, shape[1:]) if shape else (data,)
+            if Tensor not in (kinds := types_in(leaves)):
+                return Filled(_fill_short(leaves, shape, request, kinds), True)
+            if len(kinds) > 1:
+                return Filled(_fill_mixture(leaves, shape, request), True, has_device=True)
+        if is_tensor and not first.is_nested:
             return Filled(_stack_tensors(data, shape, first, request), True, has_device=True)
-        if math.prod(shape) <= CHUNK:
-            return Filled(_fill_short(_flatten(data, shape[1:]) if shape else (data,), shape, request), True)
         return Filled(_fill_long(data, shape, request, frozenset([type(first)])), True)
     except (Irregular, Unfit, struct.error, OverflowError, TypeError, ValueError):  # an odd item, by any name
         return None

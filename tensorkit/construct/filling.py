@@ -7,6 +7,7 @@ __all__ = ['fill_plan', 'fill_table']
 
 # %% ../../nbs/construct/filling.ipynb #7393f708
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, groupby
 from operator import attrgetter
 from typing import Any
@@ -16,12 +17,15 @@ import torch
 from torch import Tensor
 
 from ..base.tensors import sent_to
+from ..base.torch_internals import overrides_off
 from .allocation import allocate, check_size
 from .blocks import Filled, cast_tensor
 from .casts import BLOCK, Cast, fill
 from .columns import SHORT
 from .dtypes import Array, limits, wrap
 from .errors import Unfit, column_place
+from .merging import has_large
+from .padding import is_all_blocks, pad_blocks
 from .plans import Mixture, Plan
 from .request import Request
 from .shapes import real_places
@@ -126,19 +130,28 @@ def _join_mixture(mixture: Mixture, cast: Cast, device: torch.device, offset: in
     return _interleave(values, numbers, mixture.is_tensor, cast.dtype)
 
 # %% ../../nbs/construct/filling.ipynb #2348ab5a
+@lru_cache(256, typed=True)
+def _cast_pad(pad: Any, spelling: str, dtype: torch.dtype, inferred: bool) -> Array:
+    "The spelling tells 0.0 from -0.0."
+    fill(out := allocate((), dtype), np.array(pad, object), Cast(dtype, inferred, None))
+    return out
+
+
 def _pad_value(plan: Plan, cast: Cast) -> Array:
-    out = allocate((), cast.dtype)
     try:
-        fill(out, np.array(plan.request.pad, object), cast)
+        return _cast_pad(plan.request.pad, repr(plan.request.pad), cast.dtype, cast.inferred)
     except Unfit as unfit:
         subject, advice = plan.place.subject, plan.place.fitted(unfit.advice)
         raise ValueError(f"the pad for {subject} is {unfit.problem} ({unfit.value!r}); {advice}") from None
-    return out
+
+
+def _is_full(plan: Plan, sizes: tuple[int, ...]) -> bool:
+    return not plan.shape.ragged and sizes == plan.shape.sizes
 
 
 def _shaped(flat: Any, plan: Plan, sizes: tuple[int, ...], cast: Cast) -> Any:
     "An array or a tensor of all the values, in the shape `sizes`."
-    if not plan.shape.is_ragged and sizes == plan.shape.sizes:
+    if _is_full(plan, sizes):
         return flat.reshape(sizes)
     check_size(sizes, cast.dtype.itemsize + (9 if isinstance(flat, Tensor) else 1))
     pad, is_real = _pad_value(plan, cast), real_places(plan.shape.lengths(len(sizes)), sizes, plan.request.pad_side)
@@ -187,27 +200,34 @@ def _as_tensor(values: Array | Tensor, cast: Cast) -> Tensor:
 
 
 def _plan_values(plan: Plan, cast: Cast, sizes: tuple[int, ...]) -> Any:
-    "A tensor if the plan has any, and otherwise an array."
+    "A tensor if the plan has any, and otherwise an array or a tensor."
     try:
+        is_full = _is_full(plan, sizes)
+        if (plan.request.is_shared or not is_full) and is_all_blocks(plan):
+            device = _device_for(plan.devices, plan.request, plan.place.subject)
+            return pad_blocks(plan, cast, sizes, None if is_full else _pad_value(plan, cast), device)
         flat = _flat_tensor(plan, cast) if plan.devices else _flat_array(plan, cast)
     except Unfit as unfit:
         raise unfit.at(plan.place, plan.shape.path(plan.shape.number_depth or 0, unfit.offset)) from None
     return _shaped(flat, plan, sizes, cast)
 
 
-def _cast_for(own: torch.dtype, request: Request) -> Cast:
+def _cast_for(own: torch.dtype, request: Request, subject: str = "") -> Cast:
     wanted = request.dtype_for(own)
-    return Cast(wanted or own, inferred=wanted is None)
+    return Cast(wanted or own, wanted is None, subject)
 
 
 def fill_plan(plan: Plan) -> Filled:
-    cast = _cast_for(plan.own_dtype, plan.request)
-    return Filled(_as_tensor(_plan_values(plan, cast, plan.shape.sizes), cast), True, bool(plan.devices))
+    cast, multiple = _cast_for(plan.own_dtype, plan.request, plan.place.subject), plan.request.pad_multiple
+    sizes = plan.shape.sizes if multiple == 1 else plan.shape.rounded(multiple)
+    return Filled(_as_tensor(_plan_values(plan, cast, sizes), cast), True, bool(plan.devices))
 
 # %% ../../nbs/construct/filling.ipynb #3d21fd57
 def _fill_rows(out: Array, planned: TablePlan, cast: Cast, start: int) -> None:
     "Fill some rows from all the columns of plain numbers."
     table, stop = planned.table, start + len(out)
+    if cast.subject is not None:
+        cast = cast._replace(subject=lambda index: column_place(table.names[positions[index]]).subject)
     try:
         for position, column in table.columns.items():
             if position not in planned.odd:
@@ -230,14 +250,21 @@ def _table_values(planned: TablePlan, cast: Cast, request: Request) -> Any:
     out = allocate(planned.shape, cast.dtype)
     step = max(SHORT, 2**19 // max(width, 1))
     for start in range(0, length, step):
-        _fill_rows(out[start : start + step], planned, cast, start)
-    odd = ((position, _plan_values(plan, cast, (length, *cell))) for position, plan in planned.odd.items())
+        rows = out[start : start + step]
+        _fill_rows(rows, planned, cast._replace(subject=None), start)
+        if cast.dtype is torch.float32 and has_large(rows):  # one look at all the columns costs far less than one each
+            _fill_rows(rows, planned, cast, start)
+    odd = (
+        (position, _plan_values(plan, cast._replace(subject=plan.place.subject), (length, *cell)))
+        for position, plan in planned.odd.items()
+    )
     if planned.devices:  # some objects are tensors, with a graph to keep
         device = _device_for(planned.devices, request, "the table")
         columns = {**dict(enumerate(wrap(out, cast.dtype).unbind(1))), **dict(odd)}
         return torch.stack([_as_tensor(column, cast).to(device) for column in columns.values()], dim=1)
     for position, values in odd:
-        out[:, position] = values
+        with overrides_off():
+            wrap(out, cast.dtype)[:, position] = _as_tensor(values, cast)
     return out
 
 

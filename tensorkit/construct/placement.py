@@ -71,6 +71,8 @@ def place(filled: Filled, request: Request, original: object) -> Tensor:
         result = _clone(result)  # pinning would make the copy otherwise
     if request.pin_memory:
         result = _pin(result, request)
+    elif request.is_shared and is_copy and result.is_cpu and result.layout is torch.strided:
+        result.share_memory_()  # a large one is there already
     if request.requires_grad is None or request.requires_grad == result.requires_grad:
         return result
     if not request.requires_grad:

@@ -55,7 +55,7 @@ class Shape:
 
     def __init__(self, place: Position, may_be_ragged: bool) -> None:
         self.place, self.may_be_ragged = place, may_be_ragged
-        self.is_ragged = False
+        self.ragged: set[int] = set()  # the axes
         self.longest: dict[int, int] = {}  # these three are by depth
         self.runs: dict[int, list[tuple[int | list[int], int]]] = {}
         self.counts: dict[int, int] = {}
@@ -64,6 +64,11 @@ class Shape:
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(self.longest[depth] for depth in sorted(self.longest))
+
+    def rounded(self, multiple: int) -> tuple[int, ...]:
+        "The sizes, with the ragged axes rounded up, or else the first axis of a sample."
+        axes = self.ragged or {1}
+        return tuple(size + -size % multiple if axis in axes else size for axis, size in enumerate(self.sizes))
 
     def lengths(self, depth: int) -> list[Array]:
         "The lengths of all lists above `depth`."
@@ -95,7 +100,8 @@ class Shape:
             odd = next(index for index, length in enumerate(lengths) if length != expected)
             raise _ragged(self, depth, odd, lengths[odd])
         if not is_even:
-            self.is_ragged, self.longest[depth] = True, max(expected, max(lengths))
+            self.ragged.add(depth)
+            self.longest[depth] = max(expected, max(lengths))
         count = len(lengths) * repeats
         self.runs.setdefault(depth, []).append((lengths[0] if is_even or len(lengths) == 1 else lengths, count))
         self.counts[depth] = self.counts.get(depth, 0) + count

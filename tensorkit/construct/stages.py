@@ -19,6 +19,7 @@ from .dtypes import is_numeric
 from .errors import Position, column_place, not_numeric
 from .fast_lists import fill_regular
 from .filling import fill_plan, fill_table
+from .merging import noted, warn_of_merges
 from .placement import place
 from .plans import Plan
 from .request import Request
@@ -29,7 +30,7 @@ from .traversal import add_form, add_items, plan_table
 # %% ../../nbs/construct/stages.ipynb #9a1eeb56
 def _from_python(data: Any, request: Request, where: Position) -> Filled:
     request.allow_copy("Python objects have no block of numbers in memory")
-    if (filled := fill_regular(data, request)) is not None:
+    if request.pad_multiple == 1 and (filled := fill_regular(data, request)) is not None:
         return filled
     plan = Plan(request, where)
     add_items(plan, [data], 0)
@@ -37,9 +38,10 @@ def _from_python(data: Any, request: Request, where: Position) -> Filled:
 
 # %% ../../nbs/construct/stages.ipynb #9993d214
 def _from_form(form: Any, request: Request, where: Position) -> Filled:
-    if isinstance(form, np.ndarray) and is_numeric(form.dtype):
+    keeps_its_shape = request.pad_multiple == 1
+    if keeps_its_shape and isinstance(form, np.ndarray) and is_numeric(form.dtype):
         return fill_array(form, request, where)
-    if isinstance(form, Tensor) and (request.pad is None or not form.is_nested):
+    if keeps_its_shape and isinstance(form, Tensor) and (request.pad is None or not form.is_nested):
         return fill_tensor(form, request, where)
     if isinstance(form, Entries):
         return fill_entries(form, request, where)
@@ -75,7 +77,16 @@ def _read(data: Any, request: Request, where: Position) -> Filled:
 
 def convert(data: Any, request: Request, where: Position) -> Tensor:
     "A tensor from any data."
-    if request.requires_grad is None:
-        return place(_read(data, request, where), request, data)
-    with torch.set_grad_enabled(request.requires_grad):
-        return place(_read(data, request, where), request, data)
+    large = noted.large
+    before = len(large)  # an iterator may be calling `tensor` itself
+    try:
+        if request.requires_grad is None:
+            result = place(_read(data, request, where), request, data)
+        else:
+            with torch.set_grad_enabled(request.requires_grad):
+                result = place(_read(data, request, where), request, data)
+        if len(large) > before and result.dtype is torch.float32:
+            warn_of_merges(large[before:], where.subject, "floats" if where.unit == "sample" else "dtype")
+        return result
+    finally:
+        del large[before:]

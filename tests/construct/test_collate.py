@@ -124,7 +124,7 @@ LOOP["again"] = LOOP
         ([{"a": 1, "b": 2}, {"a": 1}], {}, ValueError, "sample 1 lacks the field 'b'"),
         ([{"a": 1}, {"a": 1, "b": 2}], {}, ValueError, "sample 1 has a field 'b'"),
         ([{"a": {"label": 1}}, {"a": {"lable": 1}}], {}, ValueError, "'a.lable' .* is it 'label'"),
-        ([(1, 2), (1, 2, 3)], {}, ValueError, "sample 1 has a field '2'"),
+        ([(1, 2), (1, 2, 3)], {}, ValueError, "2 items in sample 0, but 3 in sample 1"),
         ([{"a": 1}, None], {}, TypeError, "sample 1 has a NoneType"),
         ([{"a": 1}, {"a": {"b": 1}}], {}, TypeError, r"field 'a' holds a mapping .* at sample 1"),
         ([{"a": [1]}, {"a": [1, 2]}], {}, ValueError, "field 'a' is ragged: sample 0 has length 1, but sample 1"),

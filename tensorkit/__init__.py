@@ -3,7 +3,7 @@
 __version__ = "0.2.0"
 
 from .analysis.graph import dependencies, mark
-from .analysis.leaks import audit
+from .analysis.leaks import audit, audit_script
 from .analysis.positions import probe
 from .constraints.cache import cached
 from .constraints.classes import Bounds, GreaterThan, Interval, LessThan, Positive
@@ -38,6 +38,7 @@ __all__ = [
     "SyncError",
     "allow_syncs",
     "audit",
+    "audit_script",
     "bounds_report",
     "cached",
     "clear_provenance",

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['caller_line', 'caller_function', 'torch_callers', 'direct_caller', 'calling_frames', 'is_installed', 'is_users',
-           'users_line', 'Line', 'warn', 'is_assigned_next']
+           'users_lines', 'users_line', 'Line', 'warn', 'is_assigned_next']
 
 # %% ../../nbs/base/frames.ipynb #d35f1214
 import dis
@@ -92,6 +92,7 @@ def calling_frames() -> Iterator[FrameType]:
             return
 
 # %% ../../nbs/base/frames.ipynb #d8d6959d
+@lru_cache(4096)
 def is_installed(filename: str) -> bool:
     return "-packages/" in PurePath(filename).as_posix()
 
@@ -102,6 +103,11 @@ def is_users(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     is_standard = package in sys.stdlib_module_names and filename.startswith((sys.base_prefix, "<frozen"))
     return not (_is_plumbing(frame) or is_standard or is_installed(filename))
+
+
+def users_lines(frame: FrameType) -> tuple[tuple[str, int], ...]:
+    "The file and line of each frame that is in no library, from `frame` outwards."
+    return tuple((each.f_code.co_filename, each.f_lineno) for each in filter(is_users, _upwards(frame)))
 
 
 def users_line() -> tuple[str, int] | None:

@@ -117,7 +117,7 @@ def _pandas_changed(values: Any, change: Change, column: Column) -> Any:
     order = np.arange(len(values))
     order[change.rows] = change.sources
     values, pandas = values.take(order), sys.modules["pandas"]
-    if change.numbers is not None:
+    if change.numbers is not None and values.dtype.name != "category":
         is_there = ~column.missing[change.sources]
         numbers = change.numbers[is_there]
         if column.dates is not None:
@@ -163,10 +163,11 @@ def _polars_changed(series: Any, change: Change, column: Column) -> Any:
     order = np.arange(len(series))
     order[change.rows] = change.sources
     series = series.gather(order)
-    if change.numbers is None:
+    if change.numbers is None or not (column.is_numeric or str(series.dtype) == "String"):
         return series
     is_there = ~column.missing[change.sources]
-    return series.to_physical().clone().scatter(change.rows[is_there], change.numbers[is_there]).cast(series.dtype)
+    numbers = change.numbers[is_there] if column.is_numeric else change.numbers[is_there].tolist()
+    return series.to_physical().clone().scatter(change.rows[is_there], numbers).cast(series.dtype)
 
 
 class PolarsPart:

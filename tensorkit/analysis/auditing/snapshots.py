@@ -8,20 +8,23 @@ __all__ = ['Snapshot', 'snapshot', 'differences', 'is_timing']
 # %% ../../../nbs/analysis/auditing/snapshots.ipynb #1df2907a
 import inspect
 import re
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Subset
 
+from .cells import is_frame, row_count
 from .parts import as_part
 from .rows import keys_of
 from ..comparison import FLOAT32_EPS, movement, widened
 from ..copies import copy_tensor
-from ...base.optional import is_instance
+from ...base.frames import is_installed
 
 # %% ../../../nbs/analysis/auditing/snapshots.ipynb #0931c6eb
 _PLAIN = (str, bytes, bool, int, type(None))
@@ -58,9 +61,17 @@ def _reduced(value: Any) -> list[tuple[str, Any]]:
     return list(_keyed(getattr(value, "__dict__", {})))
 
 
+def _is_equipment(name: str, item: Any) -> bool:
+    if name.endswith(("hooks", "kwargs", "called")) or isinstance(item, (Dataset, DataLoader)):
+        return True
+    is_data = isinstance(item, (nn.Module, np.generic)) or row_count(item) or hasattr(type(item), "get_params")
+    source = getattr(sys.modules.get(type(item).__module__), "__file__", None) or ""
+    return name.startswith("_") and is_installed(source) and not (is_data or isinstance(item, (Tensor, np.ndarray)))
+
+
 def _contents(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, nn.Module):
-        own = {name: item for name, item in vars(value).items() if not name.endswith(("hooks", "kwargs", "called"))}
+        own = {name: item for name, item in vars(value).items() if not _is_equipment(name, item)}
         return list(_keyed(value.state_dict() if isinstance(value, torch.jit.ScriptModule) else own))
     if isinstance(value, Mapping):
         return list(_keyed(value))
@@ -69,7 +80,9 @@ def _contents(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{position}]", item) for position, item in enumerate(items)]
     if isinstance(value, np.ndarray):
         return list(_keyed({name: value[name] for name in value.dtype.names or ()})) or [("", value.tolist())]
-    if is_instance(value, "pandas", "DataFrame", "Series") or is_instance(value, "polars", "DataFrame", "Series"):
+    if isinstance(value, Subset):
+        return [(f"[{position}]", value[position]) for position in range(len(value))]
+    if is_frame(value):
         part: Any = as_part(value)
         columns = [column.values if column.is_numeric else keys_of(column) for column in part.columns]
         labels = [list(part.names), np.asarray(value.index) if hasattr(part, "data") else None]
@@ -83,18 +96,20 @@ def _contents(value: Any) -> list[tuple[str, Any]]:
 Snapshot = dict[str, Any]
 
 
-def snapshot(result: Any) -> Snapshot:
+def snapshot(result: Any, conduct: Callable[[Any], Any] | None = None) -> Snapshot:
     "Every plain value in `result`, by its path."
     values: Snapshot = {}
     seen: dict[int, Any] = {}  # it keeps each alive, so that no id is used twice
-    waiting = deque([("result", result)])
+    waiting = deque([("result", result, conduct)])
     while waiting:
-        path, value = waiting.popleft()
+        path, value, ask = waiting.popleft()
         if (plain := _plain_value(value)) is not None:
             values[path] = plain
         elif id(value) not in seen:
             seen[id(value)] = value
-            waiting.extend((path + key, item) for key, item in _contents(value))
+            if ask is not None and (found := ask(value)) is not None:
+                values[path], ask = snapshot(found), None  # it speaks for the estimators inside it
+            waiting.extend((path + key, item, ask) for key, item in _contents(value))
     return values
 
 # %% ../../../nbs/analysis/auditing/snapshots.ipynb #5968f86b
@@ -110,7 +125,12 @@ def _are_equal(before: Any, after: Any) -> bool:
 
 def differences(before: Snapshot, after: Snapshot) -> list[str]:
     "The paths at which two results differ. Floats come first, since they say most about what was learnt."
-    paths = [path for path in {**before, **after} if not _are_equal(before.get(path), after.get(path))]
+    both = {**before, **after}
+    estimators = [path for path in both if isinstance(before.get(path), dict) and isinstance(after.get(path), dict)]
+    same = [path for path in estimators if not differences(before[path], after[path])]
+    excused = tuple(path + opening for path in same for opening in ".[(")
+    paths = [path for path in both if not (path.startswith(excused) or isinstance(both[path], dict))]
+    paths = [path for path in paths if not _are_equal(before.get(path), after.get(path))]
     return sorted(paths, key=lambda path: np.asarray(before.get(path)).dtype.kind != "f")
 
 

@@ -57,6 +57,7 @@ website:
               - base/reports.ipynb
               - base/display.ipynb
               - base/optional.ipynb
+              - base/programs.ipynb
           - section: Tensors
             contents:
               - construct/stages.ipynb
@@ -161,9 +162,26 @@ website:
               - analysis/auditing/rows.ipynb
               - analysis/auditing/changes.ipynb
               - analysis/auditing/snapshots.ipynb
+              - analysis/auditing/cells.ipynb
+              - analysis/auditing/lineage.ipynb
+              - analysis/auditing/tracer.ipynb
+              - analysis/auditing/visits.ipynb
               - analysis/auditing/lines.ipynb
+              - analysis/auditing/estimators.ipynb
               - analysis/auditing/trials.ipynb
+              - analysis/auditing/audits.ipynb
+              - analysis/auditing/functions.ipynb
+              - analysis/scripts/backups.ipynb
+              - analysis/scripts/readers.ipynb
+              - analysis/scripts/events.ipynb
+              - analysis/scripts/folds.ipynb
+              - analysis/scripts/networks.ipynb
+              - analysis/scripts/watching.ipynb
+              - analysis/scripts/server.ipynb
+              - analysis/scripts/questions.ipynb
+              - analysis/scripts/verdicts.ipynb
               - analysis/dependence/names.ipynb
+              - analysis/dependence/backward.ipynb
               - analysis/dependence/gradients.ipynb
               - analysis/dependence/trace.ipynb
               - analysis/dependence/drawing.ipynb

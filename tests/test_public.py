@@ -66,6 +66,11 @@ UNRELEASED = {
     "tracking.check": "(self, x, label, *, timeout=20.0, chosen=True)",
     "save_provenance": "(model, path, *, timeout=20.0, trainable_only=False, chosen=True)",
     "read_provenance": "(path)",
+    "collate": (
+        "(samples, *, pad=None, pad_side='right', floats=None, device=None, pin_memory=False,"
+        " keep=(), pad_multiple=None)"
+    ),
+    "audit_script": "(path, *args)",
     "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
 PINNED = SIGNATURES | EXTENDED | UNRELEASED

@@ -136,7 +136,7 @@ def test_the_contributing_page_lists_each_patch():
 
 def test_the_contributing_page_lists_each_module_with_other_lasting_state():
     signs = (
-        r"^@Switch|^\w+(: .*)? = (threading\.|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders"
+        r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders"
         r"|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
     )
     stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}
@@ -156,7 +156,7 @@ def defined_names(tree):
 
 OUTSIDE = {module: source for module, source in MODULES.items() if module != "base.torch_internals"}
 OURS = {name for source in OUTSIDE.values() for name in defined_names(ast.parse(source))}
-PYTHONS = {"_fields", "_make", "_replace", "_getframe"}
+PYTHONS = {"_fields", "_make", "_replace", "_getframe", "_exit"}
 OPERATORS = " ".join(schema.name for schema in torch._C._jit_get_all_schemas())
 
 
@@ -165,7 +165,7 @@ def private_names(source):
     tree, names = ast.parse(source), set()
     prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     lookups = {part for node in calls(tree, "getattr", "hasattr", "setattr") for part in node.args}
-    suffixes = {node.args[0] for node in calls(tree, "endswith")}
+    suffixes = {node.args[0] for node in calls(tree, "endswith", "removesuffix")}
     suffixes |= {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values[1:]}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):

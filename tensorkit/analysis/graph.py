@@ -7,6 +7,7 @@ __all__ = ['Marked', 'dependencies', 'mark']
 
 # %% ../../nbs/analysis/graph.ipynb #06ec92c2
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from .copies import copy_value
 from .dependence.findings import Dependencies
 from .dependence.names import named_inputs
 from .dependence.trace import Trace, report_on
+from .probing.subject import redraw
 from .sandbox import Sandbox, module_behind, modules_near
 from ..base.nested import leaves, map_leaves
 from ..base.scopes import paused
@@ -26,28 +28,9 @@ from ..provenance.scope import tracking
 # %% ../../nbs/analysis/graph.ipynb #5031267d
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
-# %% ../../nbs/analysis/graph.ipynb #05c03aed
-def dependencies(
-    fn: Callable[..., Any],  # A module, one of its methods, or any callable
-    /,
-    *args: Any,  # Passed to `fn`, as copies
-    **kwargs: Any,  # Passed to `fn` by keyword, as copies
-) -> Dependencies:  # A report with `sources`, `unused`, `escapes`, `to_dot()` and `to_mermaid()`
-    """Run `fn` once, and report what each output depends on. The model and the random state stay as they were.
 
-    Raises `TypeError` if `fn` gives no tensor or uses TorchScript, `ValueError` if two things have one name, and
-    `RuntimeError`, before anything changes, if `fn` would train the real weights.
-
-    Example:
-        import torch
-        from tensorkit import dependencies
-
-        report = dependencies(torch.nn.Linear(2, 1), torch.ones(2))
-        assert report.sources["output"] == {"input", "weight", "bias"} and not report.unused
-    """
-    if not callable(fn):
-        raise TypeError(f"dependencies needs a module or a function, not {type(fn).__name__}")
-    trace, sandbox, model = Trace(), Sandbox(), module_behind(fn)
+def _run(sandbox: Sandbox, fn: Callable[..., Any], args: Any, kwargs: Any) -> Dependencies:
+    trace, model = Trace(), module_behind(fn)
     with sandbox.run(*modules_near(fn, args, kwargs)), torch.enable_grad():
         args, kwargs = map_leaves(copy_value, (args, kwargs))
         for text, value in named_inputs(fn, args, kwargs):
@@ -64,6 +47,40 @@ def dependencies(
         finally:
             _trace.reset(token)
             trace.finder.restore_gradients()
+
+
+def _wake(parameter: Tensor, number: int) -> None:
+    "Move a parameter that starts at zero, as training will."
+    if parameter.requires_grad and not parameter.any():
+        redraw(parameter, number)
+
+# %% ../../nbs/analysis/graph.ipynb #05c03aed
+def dependencies(
+    fn: Callable[..., Any],  # A module, one of its methods, or any callable
+    /,
+    *args: Any,  # Passed to `fn`, as copies
+    **kwargs: Any,  # Passed to `fn` by keyword, as copies
+) -> Dependencies:  # A report with `sources`, `unused`, `zero_gradient`, `escapes` and `to_dot()`
+    """Run `fn`, and report what each output depends on. The model and the random state stay as they were.
+
+    Raises `TypeError` if `fn` gives no tensor or uses TorchScript, `ValueError` if two things have one name, and
+    `RuntimeError`, before anything changes, if `fn` would train the real weights.
+
+    Example:
+        import torch
+        from tensorkit import dependencies
+
+        report = dependencies(torch.nn.Linear(2, 1), torch.ones(2))
+        assert report.sources["output"] == {"input", "weight", "bias"} and not report.unused
+    """
+    if not callable(fn):
+        raise TypeError(f"dependencies needs a module or a function, not {type(fn).__name__}")
+    report = _run(Sandbox(), fn, args, kwargs)
+    if report.zero_gradient:
+        with suppress(Exception):  # it may take no other weights, and then the first run stands
+            later = _run(Sandbox(_wake), fn, args, kwargs).zero_gradient
+            report.zero_gradient = {text: why for text, why in report.zero_gradient.items() if text in later}
+    return report
 
 # %% ../../nbs/analysis/graph.ipynb #368abf0d
 Marked = TypeVar("Marked")

@@ -193,8 +193,9 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
 
 def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     "An empty tensor in shared memory. `share_memory_` would first make an ordinary one, and copy it."
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    empty: Any = torch.empty(0, dtype=dtype, device="cpu")  # torch's annotations lack this form of `set_`
+    return empty.set_(storage, 0, shape)  # type: ignore[no-any-return]
 
 
 def count_owners(storage: torch.UntypedStorage) -> int:

@@ -72,7 +72,7 @@ def _explained(error: Exception, values: Any, path: Path) -> Exception:
     if isinstance(values, (list, tuple)):
         gap = next((index for index, value in enumerate(values) if value is None), None)
         other = next((value for value in values if not is_scalar_type(type(value))), None)
-        if gap is not None and other is not None and getattr(other, "ndim", 1):
+        if gap is not None and other is not None and getattr(other, "ndim", None) != 0:
             where = f"{field_place(path).subject} is None in sample {gap}, where others have a {type(other).__name__}"
             return type(error)(f"{where}; give it an empty one to pad{keeping(path)}")
     is_remedy = isinstance(error, TypeError) or " is ragged: " in str(error)

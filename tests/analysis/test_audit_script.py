@@ -168,6 +168,40 @@ TWINS = {
         train, test = train_test_split(pd.read_csv("prepared.csv"))
         Ridge().fit(train[columns], train.ill).predict(test[columns])
     """,
+    "a list that a loop fills": """
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        texts = []
+        for i in range(len(df)):
+            texts.append(df["note"][i].upper())
+        words = TfidfVectorizer(use_idf=False, vocabulary=["wordaax", "wordabx", "wordacx"])  # fair
+        words = TfidfVectorizer()  # hidden
+        x = words.fit_transform(texts).toarray()  # both
+        x, x_test, y, y_test = train_test_split(x, df.ill)
+        Ridge().fit(x, y).predict(x_test)
+    """,
+    "windows": """
+        series = df[["height"]].values
+        series = MinMaxScaler().fit_transform(series)  # leak
+        def windows(values):
+            return np.array([values[i : i + 5, 0] for i in range(len(values) - 5)]), values[5:, 0]
+        x, y = windows(series)
+        Ridge().fit(x[:200], y[:200]).predict(x[200:])
+    """,
+    "lags and a split by date": """
+        df = df.assign(day=pd.to_datetime(df["day"])).sort_values("day").set_index("day")
+        df["lag"] = df["height"].shift(1).rolling(3).mean()
+        df["lag"] -= df["lag"].mean()  # leak
+        df = df.dropna(subset="lag")
+        past, future = df[df.index < "2021-08-01"], df[df.index >= "2021-08-01"]
+        Ridge().fit(past[["lag"]], past.height).predict(future[["lag"]])
+    """,
+    "a fit on all rows": """
+        x, x_test, y, y_test = train_test_split(df[columns], df.ill)
+        model = Ridge().fit(df[columns], df.ill)  # leak
+        model = Ridge().fit(x, y)  # fair
+        model.score(x_test, y_test)
+        Ridge().fit(df[columns], df.ill).predict(pd.read_csv("test.csv")[columns])  # fair
+    """,
     "torch": """
         import torch
         from torch.utils.data import DataLoader, TensorDataset, random_split

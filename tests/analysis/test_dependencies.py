@@ -371,3 +371,67 @@ def test_the_work_is_linear_in_layers_that_each_have_an_escape_and_a_cut():
 
     calls(1)
     assert calls(400) < 4.4 * calls(100)
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring, **layers):
+        super().__init__()
+        self.wiring = wiring
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def renormalised(m, x):
+    chosen = m.gate(x).softmax(-1).topk(1).values
+    return chosen / chosen.sum(-1, keepdim=True) * m.body(x)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("wiring", "is_zero"),
+    [
+        (lambda m, x: m.gate(x).topk(1).values.softmax(-1) * m.body(x), True),
+        (renormalised, True),
+        (lambda m, x: m.gate(x).round() + m.body(x), True),
+        (lambda m, x: checkpoint(lambda h: m.gate(h).sign() * h, m.body(x), use_reentrant=True), True),
+        (lambda m, x: m.gate(x).topk(2).values.softmax(-1)[:, :1] * m.body(x), False),
+        (lambda m, x: (m.gate(x) + m.body(x)).softmax(-1), False),
+        (lambda m, x: 1e-12 * m.gate(x) + m.body(x), False),
+        (lambda m, x: nn.functional.batch_norm(m.gate(x), None, None, training=True) + m.body(x), False),
+    ],
+)
+def test_a_gradient_that_is_always_zero(wiring, is_zero, seed):
+    torch.manual_seed(seed)
+    model = Wired(wiring, gate=nn.Linear(4, 4), body=nn.Linear(4, 4))
+    d = dependencies(model, torch.randn(16, 4))
+    assert set(d.zero_gradient) == ({"gate.weight", "gate.bias"} if is_zero else set()) and not d.unused
+    assert ("always zero" in str(d)) == is_zero and all(p.grad is None for p in model.parameters())
+
+
+def test_weights_that_start_at_zero_are_no_dead_gate():
+    layers = {"down": nn.Linear(4, 4), "up": nn.Linear(4, 4, bias=False), "gate": nn.Parameter(torch.zeros(1))}
+    nn.init.zeros_(layers["up"].weight)
+    model = Wired(lambda m, x: x + m.gate.tanh() * m.up(m.down(x)), **layers)
+    assert dependencies(model, torch.randn(3, 4)).zero_gradient == {} and not model.up.weight.any()
+
+
+def test_layers_in_plain_containers_are_named():
+    inner = Wired(lambda m, x: m.heads["a"](x), heads={"a": nn.Linear(4, 4)})
+    model = Wired(lambda m, x: m.layers[0](m.own(x)), own=nn.Linear(4, 4), layers=[inner, nn.Linear(1, 1, bias=False)])
+    model.again = [model.own, model]
+    d = dependencies(model, torch.randn(4))
+    assert d.unregistered == ["layers.0.heads.a.weight", "layers.0.heads.a.bias", "layers.1.weight"]
+    assert "layers.0.heads.a.bias" in d.sources["output"] and d.unused == {"layers.1.weight": "never used"}
+    assert "ModuleList" in str(d)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_reentrant_checkpointing_is_named():
+    model = Wired(
+        lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=True)), body=nn.Linear(4, 4), head=nn.Linear(4, 1)
+    )
+    unused = dependencies(model, torch.randn(4)).unused
+    assert set(unused) == {"body.weight", "body.bias"} and "reentrant checkpointing" in unused["body.bias"]

@@ -123,7 +123,7 @@ def test_a_hugging_face_encoder():
         ({"mask": MASK[:, :5]}, ValueError, "does not fit"),
         ({"mask": MASK * -1e9}, ValueError, "only true and false"),
         ({"mask": MASK, "expect": "causal"}, ValueError, "is for expect='padding'"),
-        ({"mask": MASK, "select": lambda out: out[:, ::2]}, ValueError, "neither the input's 6 positions nor none"),
+        ({"mask": MASK, "select": lambda out: out[:, None, ::2] * out[..., None]}, ValueError, "neither the input's 6"),
     ],
 )
 def test_bad_arguments(options, error, text):
@@ -137,3 +137,41 @@ def test_a_maximum_over_zeroed_padding_and_a_loss():
     r = probe(lambda x, mask: (x * mask).amax(1), x, **options)
     assert r.verdict == "violated" and [output[0].item() for output in r.replay()] == [0, -1]
     assert probe(lambda x, mask: x[mask].mean(), x, **options).verdict == "not_observed"
+
+
+@pytest.mark.parametrize("stride", [2, 3, 16])
+@pytest.mark.parametrize("norm", [nn.Identity, lambda: nn.GroupNorm(1, 3)])
+def test_a_model_that_downsamples(stride, norm):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(1, 3, stride, stride), norm(), nn.Tanh())
+    mask = torch.arange(4 * stride) < torch.tensor([[4 * stride], [2 * stride + 1], [1]])
+    r = probe(model, torch.randn(3, 1, 4 * stride), dim=2, expect="padding", mask=mask)
+    assert (r.verdict, r.first_module) == (("not_observed", None) if norm is nn.Identity else ("violated", "1"))
+
+
+def test_a_model_that_upsamples():
+    x = torch.randn(3, 6)
+    assert probe(lambda x: x.repeat_interleave(2, 1), x, dim=1, expect="padding", mask=MASK).ok
+    assert probe(lambda x: x.repeat(1, 2), x, dim=1, expect="padding", mask=MASK).verdict == "violated"
+
+
+@pytest.mark.parametrize(("norm", "verdict"), [("layer", "not_observed"), ("group", "violated")])
+def test_wav2vec2(norm, verdict):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.Wav2Vec2Config(
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=8,
+        conv_dim=(4, 4),
+        conv_stride=(3, 2),
+        conv_kernel=(4, 2),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        feat_extract_norm=norm,
+        do_stable_layer_norm=norm == "layer",
+    )
+    model, mask = transformers.Wav2Vec2Model(config).eval(), (torch.arange(40) < torch.tensor([[40], [27]])).long()
+    options = {"mask": mask, "kwargs": {"attention_mask": mask}, "select": lambda out: out[0]}
+    assert probe(model, torch.randn(2, 40), dim=1, expect="padding", **options).verdict == verdict

@@ -20,7 +20,7 @@ from .rows import keys_of
 # %% ../../../nbs/analysis/auditing/changes.ipynb #9c2806d1
 def _texts(column: Column) -> list[str]:
     "Some of the column's texts, or none if it holds anything else."
-    sample = column.values[~column.missing][:200].tolist() if column.values.ndim == 1 else [None]
+    sample: list[Any] = column.values[~column.missing][:200].tolist() if column.values.ndim == 1 else [None]
     return sample if all(isinstance(item, str) for item in sample) else []
 
 
@@ -99,7 +99,8 @@ class Profile(NamedTuple):
 
 
 def profile_of(column: Column, mask: Array, is_group: bool = False) -> Profile:
-    varies, is_present = is_varied(column) and not is_group, ~column.missing.reshape(len(mask), -1).all(1)
+    varies = is_varied(column) and not is_group
+    is_present = np.asarray(~column.missing.reshape(len(mask), -1).all(1))
     ranks = _ranks(column, varies or column.is_numeric)
     held, rest = ranks[mask & is_present], ranks[~mask & is_present]
     separates = not np.isin(held, rest).any()

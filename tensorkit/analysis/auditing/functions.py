@@ -20,7 +20,7 @@ from .parts import Array, Change
 from .rows import Data
 from .snapshots import snapshot
 from .tracer import Tracer
-from .trials import Finding, Run, Trials, decide, unsteady_finding
+from .trials import Ruling, TrialRun, Trials, decide, unsteady_finding
 from .visits import RowFollower, Sightings
 from ..copies import RandomState
 from ..reports import Progress
@@ -49,7 +49,7 @@ class FunctionTrials(Trials):
         self.progress = Progress("audit", "runs")
         return self.progress
 
-    def call(self, changes: Mapping[int, Change], follows: bool = False) -> Run:
+    def call(self, changes: Mapping[int, Change], follows: bool = False) -> TrialRun:
         data, fits, follower = self.data.build(changes), Fits(), None
         if follows:
             fits.lineage = Lineage()
@@ -64,15 +64,17 @@ class FunctionTrials(Trials):
                     result = self.fit(data)
             finally:
                 self.progress.step()
-            return Run(snapshot(result, fits.conduct), None, follower and follower.sightings, fits.ancestors)
+            return TrialRun(
+                snapshot(result, fits.conduct), None, follower.sightings if follower else None, fits.ancestors
+            )
 
-    def on_changed(self, changes: Mapping[int, Change], follows: bool = False) -> Run:
+    def on_changed(self, changes: Mapping[int, Change], follows: bool = False) -> TrialRun:
         try:
             return self.call(changes, follows)
         except Exception as error:
-            return Run({}, described(error))
+            return TrialRun({}, described(error))
 
-    def run(self, trial: Trial | None, follows: bool = False) -> Run | None:
+    def run(self, trial: Trial | None, follows: bool = False) -> TrialRun | None:
         if trial is None:
             return self.call({}, follows)
         changes = changes_for(trial, self.profiles, self.held)
@@ -101,11 +103,11 @@ def _hint(trials: FunctionTrials, cause: Cause) -> str:
     return ""
 
 
-def judge(trials: FunctionTrials) -> Finding:
+def judge(trials: FunctionTrials) -> Ruling:
     trials.baseline = trials.call({}).result
     finding = decide(trials)
     if finding.verdict == "not_observed" and (doubt := _control(trials)):
-        return Finding("inconclusive", doubt)
+        return Ruling("inconclusive", doubt)
     if finding.leak is None or finding.leak.cause is None:
         return finding
     for _ in range(min(trials.most_runs - trials.runs, 2) if finding.leak.cause.line is None else 0):

@@ -101,7 +101,7 @@ def _by_index(new: Rows, parents: Sequence[Rows]) -> Array | None:
         if old.index.is_unique and old.index.names == new.index.names and old.index.dtype == new.index.dtype:
             positions = old.index.get_indexer(new.index)
             if (positions >= 0).all():
-                return old.known[positions]  # type: ignore[no-any-return]
+                return old.known[positions]
     return None
 
 # %% ../../../nbs/analysis/auditing/lineage.ipynb #179d3938
@@ -183,6 +183,17 @@ def _by_length(new: Rows, parents: Sequence[Rows], pickers: Sequence[Any]) -> Ar
         return None
     return np.max(known, 0)  # type: ignore[no-any-return]
 
+# %% ../../../nbs/analysis/auditing/lineage.ipynb #ba51e762
+def _as_windows(new: Rows, old: Rows) -> Array | None:
+    size, rest = divmod(new.width, old.width)
+    spare = old.length - new.length
+    if rest or size < 2 or spare < size - 1 or new.length < 8:
+        return None
+    mine, theirs = cells_of(new.value[:8]), cells_of(old.value[: size + 7])
+    if not all(np.array_equal(mine[at], theirs[at : at + size].ravel()) for at in range(8)):
+        return None
+    return old.known[min(spare, 2 * size) :][: new.length]
+
 # %% ../../../nbs/analysis/auditing/lineage.ipynb #91e4427a
 def _has_grown(ids: Array, parents: Sequence[Rows]) -> bool:
     surplus = (ids != UNSURE).sum() - len(np.unique(ids[ids >= 0]))
@@ -211,7 +222,8 @@ class Lineage:
 
     def get(self, value: Any) -> Rows | None:
         rows = self.tables.get(id(value))
-        return rows if rows is not None and rows.reference() is value else None
+        is_known = rows is not None and rows.reference() is value
+        return rows if is_known and (type(value) is not list or len(value) == rows.length) else None  # type: ignore[union-attr]
 
     def add(self, value: Any, ids: Array | None = None) -> Rows:
         if len(self.tables) % 32 == 31:
@@ -225,6 +237,9 @@ class Lineage:
         for old in sorted((old for old in alive if old.width == new.width > 1), key=lambda old: old.length < 256):
             if (ids := old.lookup(new.keys)).min() != ABSENT and is_enough(ids):
                 return ids, [old]
+        for old in sorted(alive, key=lambda old: old.length) if new.width > 1 else ():
+            if (windows := _as_windows(new, old)) is not None:
+                return windows, [old]
         alike = [old for old in alive if old.length == new.length and isinstance(new.value, list)]
         return _by_length(new, alike, []), alike  # a list that a loop has filled
 

@@ -89,7 +89,7 @@ def explain(real: Sightings, changed: Sightings, held: Array, ancestors: int, is
     effects = [(variable, effect) for variable, effect in effects if effect is not Effect.NONE]
     kinds = [effect for _, effect in effects]
     has_moved = not {Effect.FILTERED, Effect.SWAPPED, Effect.MOVED}.isdisjoint(kinds)
-    if has_moved and not (kinds[0] is Effect.VALUES or (is_gentle and kinds[0] in (Effect.FILTERED, Effect.SWAPPED))):
+    if has_moved and not (is_gentle and kinds[0] in (Effect.VALUES, Effect.FILTERED, Effect.SWAPPED)):
         return Cause(None, len(real), True)
     first = next((position for position, effect in enumerate(kinds) if effect is not Effect.RESIZED), None)
     if first is None:

@@ -20,7 +20,7 @@ from ...base.torch_internals import never_compile
 
 # %% ../../../nbs/analysis/auditing/tracer.ipynb #abc23b3d
 class Statement(NamedTuple):
-    lineno: int
+    first_line: int
     names: list[str]  # the variables that it mentions, with those that it assigns first
     attributes: list[str]
 

@@ -7,7 +7,7 @@ __all__ = ['Dependencies']
 
 # %% ../../../nbs/analysis/dependence/findings.ipynb #9d142607
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class Dependencies:
     unused: dict[str, str]  # why each trainable parameter that gets no gradient gets none
     escapes: list[Escape]
     kinds: dict[str, str] = field(compare=False)  # "input", "state", "mark" or "output", for every name in order
+    zero_gradient: dict[str, str] = field(default_factory=dict)  # the parameters whose gradient is always zero
+    unregistered: list[str] = field(default_factory=list)  # those that `parameters()` leaves out
 
     def __repr__(self) -> str:
         boxes = _boxes(self)
@@ -35,6 +37,10 @@ class Dependencies:
         if self.unused:
             reasons = {boxes[name]: reason for name, reason in self.unused.items()}
             lines += ["no gradient:", *(f"  {box}: {reason}" for box, reason in reasons.items())]
+        if self.zero_gradient:
+            lines.append(f"gradient always zero: {folded(self.zero_gradient)}")
+        if self.unregistered:
+            lines.append(f"not in parameters(), so never trained; use nn.ModuleList: {folded(self.unregistered)}")
         if self.escapes:
             lines.append("escapes, so the above may be incomplete:")
             lines += [f"  {escape.op} at {escape.where} <- {folded(escape.labels)}" for escape in self.escapes]
@@ -56,7 +62,8 @@ def _boxes(report: Dependencies) -> dict[str, str]:
     "The box that stands for each name."
     targets = [*report.sources.values(), *(escape.labels for escape in report.escapes)]
     state = [name for name, kind in report.kinds.items() if kind == "state"]
-    roles = {name: (report.unused.get(name), *(name in target for target in targets)) for name in state}
+    groups: list[Container[str]] = [*targets, report.zero_gradient, report.unregistered]
+    roles = {name: (report.unused.get(name), *(name in group for group in groups)) for name in state}
     folded = fold({name: role for name, role in roles.items() if any(role)})
     return {name: folded.get(name, name) for name in report.kinds if name in folded or name not in roles}
 
@@ -66,7 +73,7 @@ def _picture(report: Dependencies) -> Picture:
     numbers: dict[str, int] = {}
     for name, box in boxes.items():
         if box not in numbers:
-            reason = report.unused.get(name)
+            reason = "gradient always zero" if name in report.zero_gradient else report.unused.get(name)
             numbers[box] = picture.add(f"{box}\n{reason}", "unused") if reason else picture.add(box, report.kinds[name])
     ends = [(numbers[name], names) for name, names in report.sources.items()]
     ends += [(picture.add(f"{escape.op} at {escape.where}", "escape"), escape.labels) for escape in report.escapes]

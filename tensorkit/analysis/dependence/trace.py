@@ -6,7 +6,7 @@
 __all__ = ['Trace', 'report_on']
 
 # %% ../../../nbs/analysis/dependence/trace.ipynb #fa3cfef7
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .backward import receivers, zero_gradients
 from .findings import Dependencies
-from .gradients import Cut, CutFinder, blame, receivers
+from .gradients import Cut, CutFinder, blame
 from .names import Name, Names, named_outputs
 from ...base.frames import caller_line
+from ...base.nested import leaves
 from ...base.tensors import graph_leaves
 from ...base.walking import tensors_in
 from ...provenance.following.leaving import Escape
@@ -33,7 +35,22 @@ def _holds_data(value: Any) -> bool:
         return not np.isscalar(value)
     return not callable(value) and bool(tensors_in(value))
 
-# %% ../../../nbs/analysis/dependence/trace.ipynb #d07225d7
+# %% ../../../nbs/analysis/dependence/trace.ipynb #948493d0
+def _unregistered(prefix: str, module: nn.Module, met: set[int]) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+    "The modules and parameters that `module` holds in plain containers. `met` has the ids of known modules."
+    met.update(map(id, module.modules()))
+    for name, part in module.named_modules(prefix=prefix):
+        plain = {key: value for key, value in vars(part).items() if key not in _TORCHS_OWN}
+        for path, leaf in leaves(plain):
+            if len(path) > 1 and isinstance(leaf, (nn.Module, nn.Parameter)) and id(leaf) not in met:
+                text = ".".join(map(str, (name, *path))).removeprefix(".")
+                yield text, leaf
+                yield from _unregistered(text, leaf, met) if isinstance(leaf, nn.Module) else ()
+
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
+# %% ../../../nbs/analysis/dependence/trace.ipynb #e4cc4e61
 class Trace:
     "The named tensors of one run, and the labels that have reached each mark and output."
 
@@ -45,6 +62,7 @@ class Trace:
         self.reached: dict[Name, frozenset[Any]] = {}
         self.escapes: list[Escape] = []
         self.copies: dict[int, Tensor] = {}  # by the id of the original
+        self.unregistered: list[str] = []
 
     def _claim(self, text: str, kind: str, value: Any) -> Name:
         name = self.names.claim(text)
@@ -66,10 +84,22 @@ class Trace:
     def add_module(self, prefix: str, module: nn.Module) -> None:
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise TypeError("labels cannot be followed through TorchScript; pass the module from before scripting")
-        known = set(map(id, self.values.values()))
-        for text, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix)):
-            if id(tensor) not in known:  # two modules may share it
-                self._add_source(text, "state", tensor)
+        self._add_state(prefix, module)
+        for text, part in _unregistered(prefix, module, set()):
+            self.unregistered += self._add_state(text, part)
+
+    def _add_state(self, prefix: str, part: nn.Module | Tensor) -> list[str]:
+        "Name the tensors of `part` that have no name yet, and give the trainable ones."
+        known = set(map(id, self.values.values()))  # two modules may share a tensor
+        named = (
+            [(prefix, part)]
+            if isinstance(part, Tensor)
+            else [*part.named_parameters(prefix), *part.named_buffers(prefix)]
+        )
+        new = {text: tensor for text, tensor in named if id(tensor) not in known}
+        for text, tensor in new.items():
+            self._add_source(text, "state", tensor)
+        return [text for text, tensor in new.items() if tensor.requires_grad]
 
     def add_originals(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         "Only copies are labelled, but a model may reach an original: in a closure, or through an earlier result."
@@ -103,11 +133,22 @@ def _through_marks(trace: Trace, labels: frozenset[Any]) -> set[Any]:
     return found
 
 
-def _without_gradient(trace: Trace, outputs: list[Tensor]) -> list[str]:
+def _without_gradient(trace: Trace, outputs: list[Tensor]) -> tuple[list[str], dict[str, str]]:
+    "The trainable parameters that get no gradient, and those that get zero."
     state = {text: value for text, value in trace.values.items() if trace.kinds[text] == "state"}
     trainable = {text: p for text, p in state.items() if isinstance(p, nn.Parameter) and p.requires_grad}
-    reached = {id(trace.copies.get(id(leaf), leaf)) for leaf in receivers(outputs, trace.finder.leaves.values())}
-    return [text for text, parameter in trainable.items() if id(parameter) not in reached]
+    ends = receivers(outputs, trace.finder.leaves.values())
+    reached = {id(trace.copies.get(id(leaf), leaf)) for leaf in ends}
+    why = (
+        {id(trace.copies.get(id(leaf), leaf)): text for leaf, text in zero_gradients(outputs, ends)}
+        if trainable
+        else {}
+    )
+    zero = {text: why[id(parameter)] for text, parameter in trainable.items() if id(parameter) in why}
+    # A bias before BatchNorm or a softmax cancels out in most healthy models.
+    harmless = {text.removesuffix("weight") + "bias" for text in state if text.endswith("weight") and text not in zero}
+    unused = [text for text, parameter in trainable.items() if id(parameter) not in reached]
+    return unused, {text: zero[text] for text in zero if text not in harmless}
 
 
 def _reasons(trace: Trace, unused: list[str], outputs: list[Tensor]) -> dict[str, str]:
@@ -153,5 +194,7 @@ def report_on(trace: Trace, result: Any, escapes: list[Escape]) -> Dependencies:
     if not (trace.reached or trace.escapes):
         raise TypeError(f"fn returned no tensor ({type(result).__name__}) and marked none")
     sources = {name.text: trace._texts(labels) for name, labels in trace.reached.items()}
-    unused = _reasons(trace, _without_gradient(trace, outputs), outputs)
-    return Dependencies(sources, unused, _named_escapes(trace), trace.kinds)
+    unused, zero = _without_gradient(trace, outputs)
+    return Dependencies(
+        sources, _reasons(trace, unused, outputs), _named_escapes(trace), trace.kinds, zero, trace.unregistered
+    )

@@ -6,6 +6,7 @@
 __all__ = ['Padding', 'real_outputs']
 
 # %% ../../../nbs/analysis/probing/masks.ipynb #75a27d19
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,9 +78,21 @@ class Padding:
         "An argument that is the mask gets the length of `x`."
         return self.resized(self.mask, self.axes.index(self.dim), x.shape[self.dim]) if value is self.given else value
 
-    def shortest_only(self, x: Tensor) -> tuple[Tensor, "Padding"]:
+    def extents(self) -> Tensor:
+        "For each row, how long it is without the padding at its padded end."
+        places = torch.arange(1, self.length + 1, device="cpu")
+        return (self.rows * (places.flip(0) if self.is_left else places)).amax(1)
+
+    def downsampled(self, counts: Tensor, length: int) -> "Padding":
+        "The padding of an output with `length` positions, of which each row has its count of real ones."
+        other, rows = copy.copy(self), torch.arange(length, device="cpu") < counts[:, None]
+        other.length, other.rows = length, rows.flip(1) if self.is_left else rows
+        other.real = other.rows.reshape(*self.real.movedim(self.dim, -1).shape[:-1], length).movedim(-1, self.dim)
+        return other
+
+    def shortest_only(self, x: Tensor, among: Tensor | bool = True) -> tuple[Tensor, "Padding"]:
         "A batch in which every row is the shortest of `x`, so that all of its padding can be cut."
-        counts = self.real.sum(self.dim, keepdim=True)
+        counts = self.real.sum(self.dim, keepdim=True) * among
         place = (counts == counts[counts > 0].min()).nonzero()[0].tolist()
         row = [slice(at, at + 1) if size > 1 else slice(None) for at, size in zip(place, counts.shape, strict=True)]
         x = x[tuple(row)].expand_as(x).contiguous()

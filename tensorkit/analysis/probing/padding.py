@@ -6,6 +6,8 @@
 __all__ = ['PaddingExperiment', 'blame', 'is_random', 'weigh_amount']
 
 # %% ../../../nbs/analysis/probing/padding.ipynb #0c0c892f
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -35,20 +37,36 @@ def _other_lengths(subject: Subject, x: Tensor, padding: Padding, may_extend: bo
     return outputs, refusal
 
 
-def _position_axes(output: Tensor, others: dict[int, Tensor], padding: Padding, out_dim: int | None) -> list[int]:
+def _position_axes(output: Tensor, others: list[Tensor], padding: Padding, out_dim: int | None) -> list[int]:
     if out_dim is not None:
-        axes = [checked_axis("out_dim", out_dim, output, "an output")]
-    elif others:
-        pairs = [pair for other in others.values() for pair in enumerate(zip(output.shape, other.shape, strict=False))]
-        axes = sorted({axis for axis, (size, other_size) in pairs if size != other_size})
-    else:
-        axes = [padding.dim] if output.shape[padding.dim : padding.dim + 1] == (padding.length,) else []
-    if any(output.shape[axis] != padding.length for axis in axes):
+        return [checked_axis("out_dim", out_dim, output, "an output")]
+    if not others:
+        return [padding.dim] if output.shape[padding.dim : padding.dim + 1] == (padding.length,) else []
+    pairs = [pair for other in others for pair in enumerate(zip(output.shape, other.shape, strict=False))]
+    return sorted({axis for axis, (size, other_size) in pairs if size != other_size})
+
+# %% ../../../nbs/analysis/probing/padding.ipynb #fcd51190
+def _unpadded(subject: Subject, x: Tensor, padding: Padding, lengths: Iterable[int]) -> dict[int, Tensor]:
+    "The output at each of these lengths that the subject takes."
+    outputs = {}
+    for length in lengths:
+        with suppress(Exception):
+            outputs[length] = subject(padding.input_of_length(x, length))
+    return outputs
+
+
+def _padding_of_output(subject: Subject, x: Tensor, padding: Padding, output: Tensor, axes: list[int]) -> Padding:
+    sizes, extents = {output.shape[axis] for axis in axes}, padding.extents().tolist()
+    if sizes <= {padding.length}:
+        return padding
+    outputs = _unpadded(subject, x, padding, set(extents) - {0})
+    if len(sizes) > 1 or (min(extents) < padding.length and outputs.keys() <= {padding.length}):
         raise ValueError(
-            f"the output of shape {tuple(output.shape)} has neither the input's {padding.length} positions nor none;"
-            " select a pooled output, or pass a matrix"
+            f"the output of shape {tuple(output.shape)} has neither the input's {padding.length} positions nor none,"
+            " and no shorter input shows which of them are real; select a pooled output, or pass a matrix"
         )
-    return axes
+    counts = [outputs[extent].shape[axes[0]] if extent in outputs else 0 for extent in extents]
+    return padding.downsampled(torch.tensor(counts, device="cpu"), *sizes)
 
 # %% ../../../nbs/analysis/probing/padding.ipynb #f307ea9c
 class PaddingExperiment(Experiment):
@@ -60,9 +78,14 @@ class PaddingExperiment(Experiment):
         output = self.whole(x)
         self.is_careful = subject.uses_accelerator(x, output)
         others, self.refusal = _other_lengths(self.whole, x, padding, may_extend=not self.is_careful)
-        self.lengths, self.axes = list(others), _position_axes(output, others, padding, out_dim)
-        self.real = real_outputs(padding, output.shape, self.axes).to(output.device)
-        outputs, is_padded = padding.length if self.axes else 1, ~padding.rows.all(0)
+        # A long stride may hide the small changes of length above.
+        extents = sorted(set(padding.extents().tolist()) - {0})
+        shortest: dict[int, Tensor] = next(filter(None, (_unpadded(self.whole, x, padding, [n]) for n in extents)), {})
+        self.lengths = list(others)
+        self.axes = _position_axes(output, [*others.values(), *shortest.values()] if others else [], padding, out_dim)
+        self.outputs = _padding_of_output(self.whole, x, padding, output, self.axes)
+        self.real = real_outputs(self.outputs, output.shape, self.axes).to(output.device)
+        outputs, is_padded = self.outputs.length if self.axes else 1, ~padding.rows.all(0)
         check_pairs(outputs, padding.length)
         disturber = Disturber(x, padding.dim, self.is_careful, where=~padding.real)
         allowed = (~is_padded).expand(outputs, -1)
@@ -72,7 +95,7 @@ class PaddingExperiment(Experiment):
 
     def real_part(self, output: Tensor) -> Tensor:
         for axis in self.axes:
-            output = self.padding.resized(output, axis, self.padding.length)
+            output = self.padding.resized(output, axis, self.outputs.length)
         output = output.masked_fill(~self.real, 0)
         return output if self.axes else output[None]
 
@@ -96,7 +119,7 @@ class PaddingExperiment(Experiment):
             chosen = (torch.arange(len(self.padding.rows)) == row).reshape(*real.shape[:-1], 1)
             variant = leak.variant.where(chosen.movedim(-1, self.padding.dim).to(self.x.device), self.x)
             if self.differs(variant):
-                return blame(self, variant, self.padding.rows[row])
+                return blame(self, variant, slice(row, row + 1))
         return None
 
     def conduct(self) -> Evidence:
@@ -104,7 +127,7 @@ class PaddingExperiment(Experiment):
         if evidence.verdict == "violated" or not self.repeats():
             return evidence
         amounts = [(self, length) for length in self.lengths]
-        x, padding = self.padding.shortest_only(self.x)
+        x, padding = self.padding.shortest_only(self.x, among=self.outputs.real.any(self.padding.dim, keepdim=True))
         if padding.spare() > self.padding.spare():  # a maximum may take in one padded zero as it does many
             short = PaddingExperiment(self.whole, x, padding, self.out_dim_given)
             amounts += [(short, length) for length in short.lengths if length < padding.length]
@@ -121,13 +144,14 @@ class PaddingExperiment(Experiment):
         return replace(evidence, reason="no real output responded to what the padding holds, or to how much there is")
 
 # %% ../../../nbs/analysis/probing/padding.ipynb #ba4ea034
-def blame(experiment: PaddingExperiment, variant: Tensor, real: Tensor) -> str | None:
-    "The layer that lets the change from `x` to `variant` into the `real` positions."
+def blame(experiment: PaddingExperiment, variant: Tensor, rows: slice) -> str | None:
+    "The layer that lets the change from `x` to `variant` into the positions that are real in all of `rows`."
     before, after = (record_layers(partial(experiment.subject, x)) for x in (experiment.x, variant))
     after = [_at_own_length(experiment, *pair) for pair in zip(before, after, strict=False)]
-    judge = Judge(
-        real, torch.ones(len(experiment.allowed), dtype=torch.bool, device="cpu"), True, experiment.precision.eps
-    )
+    at_input, at_output = experiment.padding.rows[rows].all(0), experiment.outputs.rows[rows].all(0)
+    if experiment.outputs is experiment.padding:
+        at_output = torch.ones(len(experiment.allowed), dtype=torch.bool, device="cpu")
+    judge = Judge(at_input, at_output, True, experiment.precision.eps)
     return name_of(first_leaking(before, after, judge), list(experiment.subject.sandbox.roots.values()))
 
 
@@ -136,9 +160,8 @@ def _at_own_length(experiment: PaddingExperiment, before: Layer, after: Layer) -
 
     def fitted(model: Tensor, tensor: Tensor) -> Tensor:
         for axis, (size, other) in enumerate(zip(model.shape, tensor.shape, strict=False)):
-            tensor = (
-                experiment.padding.resized(tensor, axis, size) if other != size == experiment.padding.length else tensor
-            )
+            if other != size and size in (experiment.padding.length, experiment.outputs.length):
+                tensor = experiment.padding.resized(tensor, axis, size)
         return tensor
 
     inputs = [fitted(*pair) for pair in zip(before.inputs, after.inputs, strict=False)]
@@ -164,5 +187,5 @@ def weigh_amount(experiment: PaddingExperiment, length: int, evidence: Evidence)
     eps = max(experiment.precision.eps, FLOAT64_EPS)
     if wide is None and is_inexact(experiment.output) and sizes.max() < slight(experiment.output, eps):
         return replace(evidence, verdict="inconclusive", reason=f"{reason}, which could not be told from rounding")
-    layer = blame(experiment, variant, experiment.padding.rows.all(0))
+    layer = blame(experiment, variant, slice(None))
     return replace(evidence, verdict="violated", reason=reason, witness=(experiment.x, variant), first_module=layer)

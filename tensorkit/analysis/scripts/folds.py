@@ -19,7 +19,7 @@ from ..auditing.cells import row_count
 from ..auditing.estimators import MethodCall
 from ..auditing.parts import Array
 from ..auditing.tracer import Ending, arguments_of
-from .events import Lines, Log, busy_during, note_fold
+from .events import EventLog, Lines, busy_during, note_fold
 from ...base.frames import users_lines
 
 # %% ../../../nbs/analysis/scripts/folds.ipynb #49537a93
@@ -31,7 +31,7 @@ VALIDATORS = "cross_val_score|cross_validate|cross_val_predict|learning_curve|va
 class Splits:
     "Stands between a script and scikit-learn's splitters."
 
-    def __init__(self, log: Log, recorded: Recorded) -> None:
+    def __init__(self, log: EventLog, recorded: Recorded) -> None:
         self.log, self.recorded = log, recorded
         self.waiting: tuple[Lines, MethodCall, bool] | None = None  # a cross-validation that has yet to split
 
@@ -63,4 +63,6 @@ class Splits:
                 note_fold(self.log, lines, call, train, test, is_search)
             if self.log.lineage is not None and not self.log.busy:
                 self.log.lineage.pickers = [train, test]
+                rows = self.log.rows(next(iter([*args, *kwargs.values()]), None))
+                self.log.test_parts += [] if rows is None else [np.unique(rows.known[test])]
             yield train.copy(), test.copy()

@@ -19,7 +19,7 @@ from ..auditing.cells import tables_in
 from ..auditing.lineage import Rows
 from ..auditing.snapshots import Snapshot
 from ..auditing.tracer import Ending, arguments_of
-from .events import Fitting, Lines, Log, known_ids, note_scoring
+from .events import Fitting, Lines, EventLog, known_ids, note_scoring
 from ...base.frames import users_lines
 from ...base.walking import tensors_in
 
@@ -43,7 +43,7 @@ class Forward:
 class Networks:
     "Hears the outermost `forward` of modules that have parameters."
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: EventLog) -> None:
         self.log, self.is_inside = log, False
         self.waiting: list[Forward] = []
 
@@ -78,7 +78,7 @@ class Networks:
                 note_scoring(self.log, fit, call.lines, call.rows, partial(_weights, call.module))
 
 # %% ../../../nbs/analysis/scripts/networks.ipynb #6e2c891b
-def _note_training(log: Log, call: Forward) -> None:
+def _note_training(log: EventLog, call: Forward) -> None:
     last = log.models.get((id(call.module), type(call.module)))
     if last is None:
         log.fits.append(last := Fitting(log.key(call.lines, "train"), known_ids(None)))

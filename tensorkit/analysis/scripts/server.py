@@ -15,16 +15,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..reports import Progress
 from .backups import restore
-from .watching import Job, Record, run_job
+from .watching import Job, RunRecord, run_job
 from ...base.frames import is_installed
 from ...base.programs import Program
+from ...base.switches import eager
 
 # %% ../../../nbs/analysis/scripts/server.ipynb #bb56c9d0
 def installed_imports(program: Program) -> list[str]:
@@ -50,7 +51,10 @@ def serve(folder: Path, forks: bool) -> None:
     requests, replies = os.fdopen(os.dup(0)), os.dup(1)
     for stream in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-    for name in installed_imports(pickle.loads((folder / "job").read_bytes()).program) if forks else ():
+    names = installed_imports(pickle.loads((folder / "job").read_bytes()).program) if forks else []
+    with eager if any(name.startswith("torch") for name in names) else nullcontext():
+        pass  # this imports the compiler, as the first optimiser of every run would
+    for name in names:
         with suppress(Exception):  # the script will meet the error itself
             importlib.import_module(name)
     while requests.readline():
@@ -87,7 +91,7 @@ class Server:
     def __enter__(self) -> None:
         self.folder, self.progress = Path(tempfile.mkdtemp(prefix="tensorkit-")).resolve(), Progress("audit", "runs")
 
-    def run(self, job: Job) -> Record:
+    def run(self, job: Job) -> RunRecord:
         record, errors = self.folder / "record", self.folder / "stderr"
         (self.folder / "job").write_bytes(pickle.dumps(job))
         record.unlink(missing_ok=True)
@@ -99,7 +103,7 @@ class Server:
             self._stop()
         self.progress.step()
         said = errors.read_text(errors="replace")[-2000:]
-        found = pickle.loads(record.read_bytes()) if record.exists() else Record(error="The process ended early")
+        found = pickle.loads(record.read_bytes()) if record.exists() else RunRecord(error="The process ended early")
         is_unexplained = found.error is not None and found.error.startswith(("SystemExit", "The process"))
         return replace(found, error=f"{said}{found.error}") if is_unexplained else found
 

@@ -20,13 +20,21 @@ from ..auditing.audits import Audit, earliest_line, later_ways
 from ..auditing.changes import WAYS, Trial
 from ..auditing.lines import lacks
 from ..auditing.snapshots import Snapshot
-from ..auditing.trials import Finding, Outcome, Run, Trials, decide
+from ..auditing.trials import Outcome, Ruling, TrialRun, Trials, decide
 from ..auditing.visits import Sightings, Variable
 from .events import Key
-from .questions import Question, copied_across, origin_of, questions_in, wanted_for
-from .readers import Origin
+from tensorkit.analysis.scripts.questions import (
+    Question,
+    copied_across,
+    holds_out,
+    is_spoilt,
+    origin_of,
+    questions_in,
+    wanted_for,
+)
+from .readers import DataSource
 from .server import Server
-from .watching import Job, Record
+from .watching import Job, RunRecord
 from ...base.frames import Line
 from ...base.programs import Program
 
@@ -44,7 +52,7 @@ class ScriptTrials(Trials):
 
     subject, may_swap, most_runs = "the script", True, 99  # a run is never followed in advance
 
-    def __init__(self, server: Server, job: Job, first: Record, question: Question) -> None:
+    def __init__(self, server: Server, job: Job, first: RunRecord, question: Question) -> None:
         held = np.union1d(question.held, question.held + question.first.fit.offset)
         is_one = len(first.origins) == 1
         names = [name if is_one else (origin.name, name) for origin in first.origins for name in origin.columns]
@@ -58,7 +66,7 @@ class ScriptTrials(Trials):
         callers = "".join(f" via {Line(*line).where}" for line in key[0][1:])
         return _described(key, name) + callers
 
-    def result(self, record: Record) -> Snapshot:
+    def result(self, record: RunRecord) -> Snapshot:
         seen = [
             (key, name) for key, names in self.wanted.items() for name in names if name in record.values.get(key, {})
         ]
@@ -67,7 +75,7 @@ class ScriptTrials(Trials):
     def session(self) -> Server:
         return self.server
 
-    def run(self, trial: Trial | None, follows: bool = False) -> Run | None:
+    def run(self, trial: Trial | None, follows: bool = False) -> TrialRun | None:
         self.runs += 1
         record = self.server.run(replace(self.job, trial=trial, follows=follows, sights=follows))
         if trial is not None and not record.has_changed and record.error is None:
@@ -76,9 +84,9 @@ class ScriptTrials(Trials):
         ancestors = [fit.ancestors for fit in fits if fit.key in self.wanted or fit.key[1] == "train"]
         error = record.error and record.error.strip().rpartition("\n")[2][:120]
         sightings = (record.sightings or Sightings()) if follows else None
-        return Run(self.result(record), error, sightings, reduce(operator.or_, ancestors, 0))
+        return TrialRun(self.result(record), error, sightings, reduce(operator.or_, ancestors, 0))
 
-    def doubt(self, run: Run) -> str | None:
+    def doubt(self, run: TrialRun) -> str | None:
         return _doubt(self.baseline, run.result, self.differences(run))
 
 # %% ../../../nbs/analysis/scripts/verdicts.ipynb #1a028e97
@@ -118,7 +126,7 @@ def _in_program(program: Program, line: Line, variable: str) -> ScriptLine:
 class ScriptAudit(Audit):
     "What `audit_script` saw."
 
-    first_line: ScriptLine | None = None  # type: ignore[assignment]
+    first_line: ScriptLine | None = None
     held_out: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     exported = (*Audit.exported, "first_line", "held_out", "skipped")
@@ -133,7 +141,7 @@ class ScriptAudit(Audit):
 MOST_TRIALS, MOST_QUESTIONS = 8, 4
 
 
-def _what_is_missing(record: Record) -> str:
+def _what_is_missing(record: RunRecord) -> str:
     if not record.origins:
         return "no data in sight: nothing was read with pandas, polars, NumPy or scikit-learn's loaders"
     if not record.fits:
@@ -143,7 +151,7 @@ def _what_is_missing(record: Record) -> str:
     return "no split in sight: no model was scored or asked to predict on rows that it was not fitted on"
 
 
-def _summary(question: Question, origins: Sequence[Origin]) -> str:
+def _summary(question: Question, origins: Sequence[DataSource]) -> str:
     origin, lines = origin_of(question.held, origins), question.first.key[0]
     where = f" at {Line(*lines[0]).where}" if lines else ""
     how = "as one fold" if question.is_fold else "scored"
@@ -170,7 +178,7 @@ def judge_script(program: Program, args: list[str]) -> ScriptAudit:
     return report
 
 
-def _judge(server: Server, job: Job, first: Record) -> ScriptAudit:
+def _judge(server: Server, job: Job, first: RunRecord) -> ScriptAudit:
     for scoring in first.scorings:
         if len(shared := copied_across(scoring)) and scoring.grown_at is not None:
             reason = f"{len(shared)} of {_described(scoring.key, 'the rows')} have copies among the training rows"
@@ -181,6 +189,12 @@ def _judge(server: Server, job: Job, first: Record) -> ScriptAudit:
     questions = questions_in(first.scorings, first.origins)
     tried, findings = questions[:MOST_QUESTIONS], []
     held_out = [_summary(question, first.origins) for question in tried]
+    for scoring in (each for each in first.scorings if is_spoilt(each, first.test_parts) and each.fit.key[0]):
+        place = Line(*scoring.fit.key[0][0])
+        reason = f"{_described(scoring.key, 'the test rows')} are among those of the fit at {place.where}"
+        if not any(holds_out(each) and np.isin(scoring.ids, each.ids).all() for each in first.scorings):
+            return ScriptAudit("violated", reason, first_line=_in_program(job.program, place, "the model"))
+        findings.append(Ruling("inconclusive", f"{reason}; a last refit is no leak, but that score is too good"))
     for question in tried:
         trials = ScriptTrials(server, job, first, question)
         verdict, reason, leak = finding = decide(trials, [*WAYS][: MOST_TRIALS // len(tried)])
@@ -189,9 +203,7 @@ def _judge(server: Server, job: Job, first: Record) -> ScriptAudit:
             return ScriptAudit(verdict, reason, trials=trials, leak=leak, first_line=line, held_out=held_out)
         findings.append(finding)
     if len(questions) > len(tried):
-        findings.append(
-            Finding("inconclusive", f"only {len(tried)} of the script's {len(questions)} splits were tried")
-        )
-    findings = findings or [Finding("inconclusive", _what_is_missing(first))]
+        findings.append(Ruling("inconclusive", f"only {len(tried)} of the script's {len(questions)} splits were tried"))
+    findings = findings or [Ruling("inconclusive", _what_is_missing(first))]
     verdict, reason, _ = min(findings, key=lambda finding: finding.verdict != "inconclusive")
     return ScriptAudit(verdict, reason, held_out=held_out)

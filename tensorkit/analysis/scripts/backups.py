@@ -60,8 +60,9 @@ def _copy(source: Path, target: Path) -> None:
 # %% ../../../nbs/analysis/scripts/backups.ipynb #c58e2361
 def _put_back(old: Path, path: Path) -> None:
     are_files = all(each.is_file() and not each.is_symlink() for each in (old, path))
-    if are_files and filecmp.cmp(old, path, shallow=False):
-        return
+    are_links = old.is_symlink() and path.is_symlink()
+    if (are_files and filecmp.cmp(old, path, shallow=False)) or (are_links and old.readlink() == path.readlink()):
+        return  # it may not be ours to touch, like the `/bin/sh` on a command line
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif not are_files and os.path.lexists(path):

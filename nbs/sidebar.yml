@@ -141,10 +141,12 @@ website:
               - constraints/constrained.ipynb
           - section: GPU syncs
             contents:
+              - syncs/answers.ipynb
               - syncs/residency.ipynb
               - syncs/call_site.ipynb
               - syncs/pretend.ipynb
               - syncs/moves.ipynb
+              - syncs/devices.ipynb
               - syncs/rules.ipynb
               - syncs/findings.ipynb
               - syncs/visits.ipynb
@@ -152,6 +154,7 @@ website:
               - syncs/exactness.ipynb
               - syncs/operators.ipynb
               - syncs/modes.ipynb
+              - syncs/opening.ipynb
           - section: Leaks and dependencies
             contents:
               - analysis/copies.ipynb

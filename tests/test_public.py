@@ -71,6 +71,8 @@ UNRELEASED = {
         " keep=(), pad_multiple=None)"
     ),
     "audit_script": "(path, *args)",
+    "find_syncs": "(*on_gpu, allow=(), strict=False, pretend_gpu=False)",
+    "forbid_syncs": "(*on_gpu, allow=(), strict=False, pretend_gpu=False)",
     "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
 PINNED = SIGNATURES | EXTENDED | UNRELEASED

@@ -94,7 +94,8 @@ class Operators(OperatorMode):
             warned(owner.scopes, visit, name, told)
         outputs = find_tensors((result,), [])
         for scope in owner.scopes:
-            if not inputs or name == "lift_fresh":
+            is_new_storage = name == "set_" and scope.residency.mark(inputs[0]) is Side.UNKNOWN  # as in a deep copy
+            if not inputs or name == "lift_fresh" or is_new_storage:
                 _mark_made(scope.residency, outputs, name, visit)
             elif is_view:
                 scope.residency.follow_view(inputs[0], outputs)

@@ -21,6 +21,7 @@ from ..base.nested import contents
 from ..base.tensors import storage_of
 from ..base.torch_internals import overrides_off
 from ..base.walking import parts_of, tensors_in
+from .answers import has_own_accelerator
 
 # %% ../../nbs/syncs/residency.ipynb #b7f8c9ce
 class Side(Enum):
@@ -88,14 +89,15 @@ def is_accelerated(tensor: Tensor) -> bool:
 class Residency:
     "The side of each tensor."
 
-    def __init__(self, declared: Sequence[object]) -> None:
+    def __init__(self, declared: Sequence[object], believes: bool = False) -> None:
         tensors = _declared_tensors(declared)
         if declared and not tensors:
             raise ValueError("the arguments hold no tensor, so nothing could be found; pass none to watch everything")
         self.has_accelerator = torch.accelerator.is_available()
-        self.is_real = self.has_accelerator and (not tensors or any(map(is_accelerated, tensors)))
-        self.presumes = not declared and not self.is_real
-        self.says_cuda = False
+        self.believes = self.says_cuda = believes
+        self.is_real = not believes and (any(map(is_accelerated, tensors)) if tensors else has_own_accelerator())
+        self.is_certain = self.is_real or believes
+        self.presumes = not declared and not self.is_certain
         self.supposes_uploads = False  # set while asking what would follow if they were confirmed
         self._storages: WeakKeyDictionary[Any, Mark] = WeakKeyDictionary()
         self._tensors = WeakIdKeyDictionary()
@@ -115,7 +117,7 @@ class Residency:
     def side_of(self, mark: Mark) -> Side:
         if mark is Side.GPU or mark is Side.HOST:
             return mark
-        if mark is Hint.PINNED or self.is_real or (mark is Hint.MADE and self.says_cuda):
+        if mark is Hint.PINNED or self.is_certain or (mark is Hint.MADE and self.says_cuda):
             return Side.HOST
         return Side.GPU if self.presumes else Side.UNKNOWN
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Condition', 'RULES', 'CHECKED_ONLY_ON_CPU', 'GIVE_LENGTHS', 'Call', 'any_on_gpu', 'on_gpu', 'lacks', 'checks_errors',
-           'lacks_range', 'lists_gpu_tensors', 'sorts_to_search', 'indexes_by_mask', 'indexes_from_host',
-           'writes_by_mask', 'writes_from_host', 'copies_to', 'Rule', 'rules_for']
+           'lacks_range', 'lists_gpu_tensors', 'gives_second_gradient', 'sorts_to_search', 'indexes_by_mask',
+           'indexes_from_host', 'writes_by_mask', 'writes_from_host', 'copies_to', 'Rule', 'rules_for']
 
 # %% ../../nbs/syncs/rules.ipynb #15499b2a
 from collections import defaultdict
@@ -61,6 +61,11 @@ def lacks_range(call: Call) -> bool:
 
 def lists_gpu_tensors(call: Call) -> bool:
     return bool(call.on(Side.GPU, *(value for value in call.args if isinstance(value, (list, tuple)))))
+
+
+def gives_second_gradient(call: Call) -> bool:
+    "The arguments of a node are the gradients that it got, and those that it gave."
+    return call.args[1][1] is not None and any_on_gpu(call)
 
 
 def sorts_to_search(call: Call) -> bool:
@@ -124,7 +129,7 @@ RULES = [
     Rule("tolist numpy __array__ __reduce_ex__", any_on_gpu, "keep it a tensor, and convert it after the loop"),
     Rule("__repr__ __format__", any_on_gpu, "print after the loop, or only every so many steps"),
     Rule("aten.equal aten.allclose", any_on_gpu, "use torch.isclose(a, b).all(), which stays a tensor"),
-    Rule("tensor as_tensor asarray new_tensor", lists_gpu_tensors, "use torch.stack"),
+    Rule("tensor as_tensor asarray new_tensor new", lists_gpu_tensors, "use torch.stack"),
     Rule("aten.masked_fill.Tensor aten.masked_fill_.Tensor", on_gpu(2), "use torch.where"),
     Rule("aten.index_fill.int_Tensor aten.index_fill_.int_Tensor", on_gpu(3), "pass a number, or use index_copy"),
     Rule("aten.histc", lacks_range, "pass min= and max="),
@@ -177,7 +182,9 @@ RULES = [
     Rule(
         "aten.normal.Tensor_Tensor aten.normal.float_Tensor", on_gpu(1), "use rsample, or mean + std * randn_like(std)"
     ),
-    # A backward formula looks for zeros.
+    # A backward formula looks for zeros, or selects by a mask.
+    Rule("aten.masked_scatter_backward", any_on_gpu, "use index_copy with known positions, or torch.where"),
+    Rule("MaskedFillBackward1", gives_second_gradient, "use torch.where"),
     Rule("ProdBackward0 ProdBackward1 CumprodBackward0", any_on_gpu, "sum the logs in place of the product"),
     # Something is copied over.
     Rule(

@@ -13,7 +13,8 @@ from ..base.display import Table
 from ..base.frames import Line
 from ..base.scopes import block, paused
 from .findings import Finding, Origin
-from .modes import SyncMode, sync_scope
+from .modes import SyncMode
+from .opening import sync_scope
 
 # %% ../../nbs/syncs/scopes.ipynb #b5a7e89e
 @block
@@ -21,6 +22,7 @@ def find_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
     strict: bool = False,  # Whether to add what only may stall, such as a `non_blocking` copy from unpinned memory
+    pretend_gpu: bool = False,  # Whether `torch.cuda.is_available()` is true in the block, even with no GPU
 ) -> Iterator["Syncs"]:  # For the `with` block, a list of rows that grows as it runs and prints as a table
     """A scope that lists the lines at which Python would wait for the GPU. It watches its own thread, and nests.
 
@@ -39,7 +41,7 @@ def find_syncs(
         assert [sync.op for sync in found] == ["item"]
     """
     found = Syncs()
-    with sync_scope(on_gpu, found.record, allow, strict):
+    with sync_scope(on_gpu, found.record, allow, strict, pretend_gpu):
         yield found
 
 # %% ../../nbs/syncs/scopes.ipynb #8678fb43
@@ -99,6 +101,7 @@ def forbid_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines that may sync
     strict: bool = False,  # Whether to refuse what only may stall, too
+    pretend_gpu: bool = False,  # Whether `torch.cuda.is_available()` is true in the block, even with no GPU
 ) -> Iterator[None]:  # A context manager
     """A scope that refuses any line at which Python would wait for the GPU.
 
@@ -119,7 +122,7 @@ def forbid_syncs(
             where = _where(finding.origin)
             raise SyncError(f"{finding.op} at {where} would make Python wait for the GPU; {finding.remedy}")
 
-    with sync_scope(on_gpu, refuse, allow, strict):
+    with sync_scope(on_gpu, refuse, allow, strict, pretend_gpu):
         yield
 
 # %% ../../nbs/syncs/scopes.ipynb #4ed6e633

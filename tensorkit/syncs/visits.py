@@ -16,8 +16,8 @@ from ..base.frames import torch_callers
 from ..base.scopes import Scope, ScopeMode
 from ..base.tensors import find_tensors
 from ..base.torch_internals import backward_node
-from .findings import Finding, Origin, adjust, origin_here
-from .residency import Hint, Residency, Side, Upload, combined, confirm_uploads
+from .findings import CHECKPOINTS, Finding, Origin, adjust, origin_here
+from .residency import Hint, Residency, Side, Upload, combined, confirm_uploads, is_accelerated
 from .rules import Call, Rule
 
 # %% ../../nbs/syncs/visits.ipynb #76b48814
@@ -50,25 +50,28 @@ class SyncScope(Scope):
         allow: Iterable[str] | str = (),
         strict: bool = False,
         mode_class: type[ScopeMode] = ScopeMode,
+        believes: bool = False,
     ) -> None:
         super().__init__(mode_class, allow=allow)
-        self.residency, self.report, self.strict = Residency(on_gpu), report, strict
+        self.residency, self.report, self.strict = Residency(on_gpu, believes), report, strict
         self.uploads: dict[Origin, Upload] = {}
         self.provisional: dict[Finding, int] = {}
 
     def finding(self, visit: Visit, name: str, remedy: str) -> Finding | None:
         "The finding for a sync that is happening now, if this scope wants it."
         origin = visit.backward_from or origin_here()
-        adjusted = adjust(remedy, origin, torch_callers())
+        adjusted = adjust(remedy, origin, callers := torch_callers())
         if adjusted is None or not self.wants(origin.function):
             return None
         marks = set(map(self.residency.mark, find_tensors(visit.arguments, []))) if self.residency.presumes else set()
-        return Finding(visit.op(name), origin, adjusted, Hint.MADE in marks and marks <= {Hint.MADE, Side.HOST})
+        op = next((caller.rpartition(".")[2] for caller in callers & CHECKPOINTS), None) or visit.op(name)
+        return Finding(op, origin, adjusted, Hint.MADE in marks and marks <= {Hint.MADE, Side.HOST})
 
     def tell(self, visit: Visit, name: str, remedy: str) -> None:
-        if self in visit.told and not visit.backward_from:
-            return
-        visit.told.add(self)
+        if not visit.backward_from:  # each sync of a backward pass has a name of its own
+            if self in visit.told:
+                return
+            visit.told.add(self)
         if (finding := self.finding(visit, name, remedy)) is not None:
             if finding.is_provisional:
                 self.provisional[finding] = self.provisional.get(finding, 0) + 1
@@ -107,7 +110,11 @@ def possible_upload(scope: SyncScope, visit: Visit, remedy: str | None) -> froze
 
 def meet(scope: SyncScope, visit: Visit, operands: Sequence[Tensor]) -> None:
     "Report the uploads that an operator on these tensors confirms."
-    for upload in confirm_uploads(scope.residency, operands) if scope.uploads else ():
+    residency = scope.residency
+    if residency.presumes and residency.has_accelerator and any(map(is_accelerated, operands)):
+        scope.hear_cuda_named()  # a Mac's GPU is in use after all
+        residency.is_real = residency.is_certain = True
+    for upload in confirm_uploads(residency, operands) if scope.uploads else ():
         for finding, count in upload.findings.items():
             scope.report_during(visit, finding, count)
 

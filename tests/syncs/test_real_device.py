@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tensorkit import SyncError, find_syncs, forbid_syncs
+from tensorkit.syncs import modes
 
 pytestmark = pytest.mark.accelerator
 
@@ -101,6 +102,27 @@ def test_a_rule_in_a_backward_pass_does_not_hide_the_debug_modes_findings(device
     with find_syncs() as found:
         loss.backward()
     assert sorted((sync.op.split()[0], sync.count) for sync in found) == [("index_put", 1), ("peek", 1), ("to_copy", 2)]
+
+
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_a_warning_that_comes_when_the_backward_pass_returns(device, debug_mode, has_rule, monkeypatch):
+    if not has_rule:
+        monkeypatch.setattr(modes, "rules_for", lambda name: [])
+    x = torch.ones(3, device=device, requires_grad=True)
+    loss = x.cumprod(0).sum() + x[x > 0].sum()  # the first formula runs unheard, in C++
+    with find_syncs() as found:
+        loss.backward()
+    assert {sync.op.split()[0] for sync in found} == {"index_put", "CumprodBackward0" if has_rule else "backward"}
+
+
+def test_a_macs_gpu_takes_over_once_it_is_used(device, monkeypatch):
+    x = torch.ones(2, device=device)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("mps"))
+    with find_syncs() as found:
+        torch.ones(()).item()
+        assert len(found) == 1
+        x.sum().cpu().item()
+    assert [sync.op for sync in found] == ["cpu"]
 
 
 def test_two_threads_leave_the_debug_mode_and_the_warnings_as_they_were(device, debug_mode, unknown_sync):

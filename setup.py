@@ -25,5 +25,5 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={"dev": settings["dev_requirements"].split()},
     # nbdev finds the targets of its cross-references through this entry point.
-    entry_points={"nbdev": ["tensorkit = tensorkit._modidx:d"]},
+    entry_points={"nbdev": ["tensorkit = tensorkit._modidx:d"], "console_scripts": settings["console_scripts"].split()},
 )

@@ -5,6 +5,7 @@ website:
         contents:
           - index.ipynb
           - tutorials/tour.ipynb
+          - command.ipynb
           - migrating.ipynb
           - upgrading.ipynb
           - benchmarks.ipynb
@@ -197,3 +198,14 @@ website:
               - analysis/probing/experiment.ipynb
               - analysis/probing/masks.ipynb
               - analysis/probing/padding.ipynb
+          - section: The command
+            contents:
+              - commands/running.ipynb
+              - commands/stalls.ipynb
+              - commands/variables.ipynb
+              - commands/loaders.ipynb
+              - commands/excuses.ipynb
+              - commands/models.ipynb
+              - commands/training.ipynb
+              - commands/records.ipynb
+              - commands/main.ipynb

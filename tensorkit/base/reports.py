@@ -40,7 +40,7 @@ class Report:
     @property
     def ok(self) -> bool:
         "Whether nothing was found, and nothing is in doubt."
-        return self.verdict in ("clean", "not_observed")
+        return self.verdict in ("clean", "not_observed", "listed")
 
     def __bool__(self) -> bool:
         return self.ok

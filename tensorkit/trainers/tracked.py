@@ -14,10 +14,16 @@ from .hugging_face import track_hugging_face
 from .pytorch_lightning import track_lightning
 from .runs import Run
 
-# %% ../../nbs/trainers/tracked.ipynb #0014c764
+# %% ../../nbs/trainers/tracked.ipynb #9f4e962b
 _ADAPTERS = {"transformers": track_hugging_face, "lightning": track_lightning, "pytorch_lightning": track_lightning}
 
 
+def library_of(trainer: Any) -> str:
+    "The library whose `Trainer` this is, or nothing."
+    homes = [cls.__module__.partition(".")[0] for cls in type(trainer).__mro__ if cls.__name__ == "Trainer"]
+    return next((home for home in homes if home in _ADAPTERS), "")
+
+# %% ../../nbs/trainers/tracked.ipynb #48bf1931
 def track_trainer(
     trainer: Any,  # A Hugging Face `Trainer`, any subclass of it, or a Lightning `Trainer`
     train: object = "train",  # The label, or the set of labels, for training batches
@@ -41,8 +47,7 @@ def track_trainer(
         trainer.evaluate(rows)
         assert run.check("evaluation").verdict == "clean"
     """
-    homes = [cls.__module__.partition(".")[0] for cls in type(trainer).__mro__ if cls.__name__ == "Trainer"]
-    adapter = next((_ADAPTERS[home] for home in homes if home in _ADAPTERS), None)
+    adapter = _ADAPTERS.get(library_of(trainer))
     if adapter is None:
         raise TypeError(f"track_trainer needs a Hugging Face or Lightning Trainer, not {type(trainer).__name__}")
     if "tensorkit_run" in vars(trainer):

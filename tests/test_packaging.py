@@ -33,8 +33,8 @@ def example(page):
     return "\n".join("".join(cell["source"]) for cell in shown), printed.strip()
 
 
-def test_a_wheel_from_the_sdist_runs_the_readme_example_and_the_tour(tmp_path, run_python):
-    source, site = tmp_path / "source", tmp_path / "site"
+def test_a_wheel_from_the_sdist_runs_the_readme_example_the_tour_and_the_command(tmp_path, run_python):
+    source, site = tmp_path / "source", tmp_path / "my site"
     shutil.copytree(ROOT / "tensorkit", source / "tensorkit")
     for name in ("settings.ini", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -42,7 +42,9 @@ def test_a_wheel_from_the_sdist_runs_the_readme_example_and_the_tour(tmp_path, r
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     (wheel,) = source.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(site)
+        assert "tensorkit/__main__.py" in archive.namelist()
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     link_requirements(PathDistribution(next(site.glob("tensorkit-*.dist-info"))), site)
 
     assert (site / "tensorkit/py.typed").exists() and not (site / "nbdev").exists()
@@ -51,3 +53,8 @@ def test_a_wheel_from_the_sdist_runs_the_readme_example_and_the_tour(tmp_path, r
     env = {**os.environ, "PYTHONPATH": str(site)}
     assert run_python(code, "-S", env=env) == printed
     assert "labels of the model: ['train']" in run_python(example("tutorials/tour.ipynb")[0], "-S", env=env)
+
+    script = shutil.copy(ROOT / "tests/commands/scripts/plain.py", tmp_path / "my script.py")
+    line = [sys.executable, "-S", site / "bin/tensorkit", "syncs", script]
+    done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "my script.py:58  item  4" in done.stdout, done.stderr

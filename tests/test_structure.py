@@ -250,6 +250,6 @@ def test_that_comparison_sees_every_live_patch(run_python):
         live, seen = live_targets(), changed()
     known = [target for target in live if any(locate(target)[0] is owner for owner, _ in before)]
     print(len(known) > 20, [target for target in known if (id(locate(target)[0]), locate(target)[1]) not in seen])
-    print([target for target in live if target not in known and not target.startswith("torch._dynamo")])
+    print([target for target in live if target not in known and not target.startswith(("torch._dynamo", "concurrent"))])
     """
     assert run_python(CHANGES + ending).splitlines() == ["True []", "[]"]

@@ -58,16 +58,16 @@ class TrainedModel:
 
 
 def note_reaches(model: TrainedModel, scope: tracking, labels: list[str], unevaluated: dict[Any, Line]) -> None:
-    for part, tensors in model.parts().items():
-        held = all_labels(holdings(tensors))
-        for label in (label for label in labels if label in held and label not in model.reaches):
-            steps = list(scope.why(tensors, label))
-            calls = (
-                (unevaluated.get((id(layer), label)) for layer in model.whole.modules()) if part == "buffers" else ()
-            )
-            call = next(filter(None, calls), None)
-            through = f"{call.where}, which runs it in training mode: call eval() first" if call else _ends(steps)
-            model.reaches[label] = Reach(model.name, label, part, through, steps)
+    held = {part: all_labels(holdings(tensors)) for part, tensors in model.parts().items()}
+    for label in labels:
+        part, known = next((part for part in held if label in held[part]), None), model.reaches.get(label)
+        if part is None or (known is not None and known.part in (part, "parameters")):
+            continue
+        steps = list(scope.why(model.parts()[part], label))
+        layers = model.whole.modules() if part == "buffers" else ()
+        call = next(filter(None, (unevaluated.get((id(layer), label)) for layer in layers)), None)
+        through = f"{call.where}, which runs it in training mode: call eval() first" if call else _ends(steps)
+        model.reaches[label] = Reach(model.name, label, part, through, steps)
 
 # %% ../../nbs/commands/models.ipynb #abe639af
 def _modules_in(named: Iterable[tuple[str, Any]]) -> list[TrainedModel]:

@@ -77,6 +77,11 @@ def _loading(load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: 
 _loads_heard = Patch("While `tensorkit track` runs a script", {"torch.nn.Module.load_state_dict": _loading})
 
 
+def _call_of_the_model() -> Line:
+    callers = (frame for frame in users_frames(sys._getframe(2)) if frame.f_code.co_name != "forward")
+    return next((Line(frame.f_code.co_filename, frame.f_lineno) for frame in callers), Line("<unknown>", 0))
+
+
 class TrackWatcher(Watcher):
     def __init__(self, most_steps: int, held_out: list[str], allow: list[str]) -> None:
         super().__init__(most_steps)
@@ -107,10 +112,8 @@ class TrackWatcher(Watcher):
 
     def before_call(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if not is_compiling() and layer.training and vars(layer).get("track_running_stats"):
-            callers = (frame for frame in users_frames(sys._getframe()) if frame.f_code.co_name != "forward")
-            caller = next((frame for frame in callers if frame.f_code.co_name != "before_call"), None)
-            for label in all_labels(holdings(inputs)) if caller else ():
-                self.unevaluated.setdefault((id(layer), label), Line(caller.f_code.co_filename, caller.f_lineno))  # type: ignore[union-attr]
+            for label in all_labels(holdings(inputs)):
+                self.unevaluated.setdefault((id(layer), label), _call_of_the_model())
 
     def report(self) -> TrackReport:
         self.look()

@@ -116,10 +116,18 @@ _MAKERS = {
 _CLASSES = {"cuda.Stream": PretendStream, "cuda.Event": PretendEvent, "cuda.device": _DeviceBlock}
 _OLD_TYPES = ("Float", "Double", "Half", "Long", "Int", "Byte", "Bool")
 
+
+def _homes(name: str) -> set[str]:
+    "A function of `torch.cuda` is also called where it is defined, as in `torch.cuda.random.get_rng_state`."
+    defined_in = getattr(getattr(torch.cuda, name, None), "__module__", "")
+    return {f"torch.cuda.{name}", *([f"{defined_in}.{name}"] if defined_in.startswith("torch.cuda.") else [])}
+
+
+_FUNCTIONS = {name: _gives(answer) for name, answer in _ANSWERS.items()} | _MAKERS
+
 cuda_answers = Patch(
     "While a sync scope is open, with no CUDA",
-    {f"torch.cuda.{name}": _gives(answer) for name, answer in _ANSWERS.items()}
-    | {f"torch.cuda.{name}": make for name, make in _MAKERS.items()},
+    {target: function for name, function in _FUNCTIONS.items() for target in _homes(name)},
     values={f"torch.{name}": _gives(cls) for name, cls in (_CLASSES | {"Generator": PretendGenerator}).items()}
     | {f"torch.cuda.{kind}Tensor": _old_style for kind in _OLD_TYPES},
 )

@@ -8,15 +8,15 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'NO_OVERRIDE'
            'HAS_MODES', 'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES',
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
            'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE',
-           'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'GATHER_STATE', 'READ_STEP_COUNT',
-           'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes', 'beneath_other_modes',
-           'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base',
-           'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values', 'sparse_entries',
-           'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of', 'buffers_of',
-           'children_of', 'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook', 'is_flat_shard',
-           'is_replica', 'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes', 'backward_node',
-           'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store', 'is_operator',
-           'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
+           'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes',
+           'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
+           'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
+           'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of',
+           'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook',
+           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes',
+           'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
+           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -396,6 +396,7 @@ FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._ge
 COPY_FOR_MASKING = "torch.masked.MaskedTensor._preprocess_data"  # clones the data and the mask
 CONVERT_MODULE = "torch.nn.modules.module._apply"
 GROUP_BY_DEVICE = "torch._C._group_tensors_by_device_and_dtype"  # for `foreach` optimisers and gradient clipping
+RECOMPUTE_CHECKS = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"  # each describes a saved tensor
 GATHER_STATE = "_init_group"  # an optimiser's method that lists the gradients and the state for a step
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"

@@ -35,7 +35,7 @@ class Making:
 def _making(frame: FrameType) -> Making:
     calls = tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in users_frames(frame))
     functions = [each.f_code.co_name for each in stack_from(frame)]
-    return Making(calls, [name for name in functions if re.fullmatch(r"[a-z]\w*_dataloader", name)])
+    return Making(calls, [name for name in functions if name[0] != "_" and name.endswith("_dataloader")])
 
 
 def _note_making(initialise: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:

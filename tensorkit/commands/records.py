@@ -20,14 +20,14 @@ from ..provenance.reading.file_format import KIND, MOST_BYTES, is_ours
 from ..provenance.state.labels import ANY_LABEL, show_labels
 
 # %% ../../nbs/commands/records.ipynb #02a7e73b
-def _values(text: str) -> list[Any]:
+def _readings(text: str) -> list[Any]:
     return [text, int(text)] if re.fullmatch(r"-?[0-9]{1,100}", text) else [text]
 
 
 def labels_typed_as(text: str) -> set[Any]:
     column, is_pair, value = text.partition("=")
-    pairs = [(left, right) for left in _values(column) for right in _values(value)] if is_pair else []
-    return {*_values(text), *pairs}
+    pairs = [(left, right) for left in _readings(column) for right in _readings(value)] if is_pair else []
+    return {*_readings(text), *pairs}
 
 # %% ../../nbs/commands/records.ipynb #de9eb172
 @dataclass

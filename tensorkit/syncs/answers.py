@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from ..base.nested import map_leaves
 from ..base.patches import Patch
-from ..base.torch_internals import GROUP_BY_DEVICE
+from ..base.torch_internals import GROUP_BY_DEVICE, RECOMPUTE_CHECKS, overrides_off
 
 # %% ../../nbs/syncs/answers.ipynb #9d1a4b76
 def _gives(answer: Any) -> Callable[..., Any]:
@@ -145,6 +146,11 @@ def _scattering(scatter: Any, module: Any, inputs: Any, kwargs: Any, device_ids:
     return [map_leaves(move, inputs, stop=Tensor)], [map_leaves(move, kwargs or {}, stop=Tensor)]
 
 
+def _undeceived(describe: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    with overrides_off():
+        return describe(tensor)
+
+
 _BELIEFS = {
     "cuda.is_available": True,
     "cuda.device_count": 1,
@@ -165,6 +171,7 @@ gpu_believed = Patch(
         "torch.nn.DataParallel.scatter": _scattering,
         GROUP_BY_DEVICE: _grouping,
     },
+    values={RECOMPUTE_CHECKS: lambda checks: {name: partial(_undeceived, check) for name, check in checks.items()}},
 )
 
 # %% ../../nbs/syncs/answers.ipynb #b50e6f80

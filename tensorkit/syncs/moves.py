@@ -92,7 +92,7 @@ def move_in(name: str, args: Sequence[Any], kwargs: dict[str, Any], residency: R
     if target is None:
         return None
     data = args[_DATA_AT[name]] if _DATA_AT.get(name, len(args)) < len(args) else kwargs.get("data")
-    if name == "new" and isinstance(data, (int, torch.Size, torch.UntypedStorage)):
+    if name == "new" and isinstance(data, (int, torch.Size, torch.UntypedStorage, torch.TypedStorage)):
         data = None
     is_certain = residency.is_certain or (isinstance(data, Tensor) and is_accelerated(data))
     side = residency.side(target) if isinstance(target, Tensor) else _side_named(target, is_certain)

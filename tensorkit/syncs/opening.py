@@ -6,8 +6,9 @@
 __all__ = ['as_guest', 'sync_scope']
 
 # %% ../../nbs/syncs/opening.ipynb #29500d5e
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..base.autograd import backward_heard
 from ..base.patches import Patch
 from ..base.scopes import open_scopes
-from ..base.switches import eager
+from ..base.switches import Switch, eager
 from ..base.torch_internals import START_ITERATOR, overrides_off
 from ..base.walking import tensors_in
 from .answers import cuda_answers, gpu_believed, has_cuda, has_own_accelerator
@@ -85,7 +86,18 @@ def as_guest(job: Callable[..., Any]) -> Callable[..., Any]:
 def _submitting(submit: Callable[..., Any], pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return submit(pool, as_guest(job), *args, **kwargs)
 
-# %% ../../nbs/syncs/opening.ipynb #9eca69cf
+# %% ../../nbs/syncs/opening.ipynb #22d02458
+@Switch
+@contextmanager
+def _no_hub_kernels() -> Iterator[None]:
+    before, os.environ["USE_HUB_KERNELS"] = os.environ.get("USE_HUB_KERNELS"), "0"
+    try:
+        yield
+    finally:
+        os.environ.pop("USE_HUB_KERNELS", None)
+        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
+
+# %% ../../nbs/syncs/opening.ipynb #541bfa45
 _side_doors_heard = Patch(
     cuda_answers.when,
     {
@@ -107,7 +119,7 @@ def sync_scope(
     believes = pretend_gpu and not has_cuda()
     scope = SyncScope(on_gpu, report, allow, strict, SyncMode, believes)
     scope.switches += [eager, backward_heard]  # first, so that the compiler is imported with the truth in sight
-    scope.switches += [] if has_cuda() else [cuda_answers, _side_doors_heard]
+    scope.switches += [] if has_cuda() else [cuda_answers, _side_doors_heard, _no_hub_kernels]
     scope.switches += [_loaders_heard] if believes or not has_own_accelerator() else []
     scope.switches += [gpu_believed] if believes else []
     return scope

@@ -61,7 +61,7 @@ TWINS = {
         x_train, x_test, y_train, y_test = train_test_split(x, df["ill"], stratify=df["ill"])
         model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x_train, y_train)
         print(model.score(x_train, y_train), model.score(x_test, y_test))
-        model.fit(x, df["ill"]).predict(x_test)
+        model.fit(x, df["ill"]).predict(x[:5])
     """,
     "dropna": """
         df = df.dropna().reset_index(drop=True)
@@ -224,6 +224,11 @@ TWINS = {
     """,
 }
 QUICK = ["scaler", "two files", "SMOTE", "torch"]
+
+
+def test_a_score_after_a_last_refit_is_a_doubt():
+    r = audit_script(written(TWINS["scaler"].replace("x[:5]", "x_test").replace("x = StandardScaler()", "# ")))
+    assert r.verdict == "inconclusive" and "a last refit is no leak" in r.reason
 
 
 def twin(name, is_leaky):

@@ -1,7 +1,8 @@
-"""Mend two things in the built site that Quarto has no setting for."""
+"""Give the built site what Quarto has no setting for: its own search, and no script from another host."""
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def rank_the_reference_first(index: Path) -> None:
     entries = json.loads(index.read_text(encoding="utf-8"))
     kept = [entry for entry in entries if not is_internal(entry) or "#" not in entry["href"]]
     for entry in filter(is_internal, kept):
-        entry["text"] = entry["text"].partition("Exported source")[0][:300]
+        entry.update(inner=True, text=entry["text"].partition("Exported source")[0][:300])
     for entry in kept:
         if "#" not in entry["href"]:  # Quarto would put a page's opening above a section that matches better
             entry["href"] += "#title-block-header"
@@ -39,3 +40,5 @@ if __name__ == "__main__":
     for page in site.rglob("*.html"):
         drop_widget_scripts(page)
     rank_the_reference_first(site / "search.json")
+    (engine,) = site.glob("site_libs/quarto-search/fuse*.js")
+    shutil.copy("nbs/search.js", engine)

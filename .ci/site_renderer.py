@@ -80,7 +80,7 @@ class Renderer:
         parts = [f"{'#' * level} {self.name} {anchor}"]
         function, (prose, example) = _constructor(self.symbol), split_docstring(self.symbol)
         if inspect.isfunction(function):
-            parts.append(f"```python\n{_signature(self.symbol, self.name)}\n```")
+            parts.append(f"```{{.python .signature}}\n{_signature(self.symbol, self.name)}\n```")
         parts.append(prose)
         comments = _comments(function) if inspect.isfunction(function) else []
         rows = [f"| `{name}` | {comment} |" for name, comment in comments]

@@ -19,3 +19,20 @@ function Link(link)
     return link
   end
 end
+
+local OTHERS = {GPyTorch = true, BoTorch = true, Pyro = true, fastai = true, torch = true, NumPy = true}
+local JOINS = {[","] = true, ["and"] = true, ["or"] = true, own = true}
+
+-- In "GPyTorch's `Interval` and `Positive`", the names are not ours.
+function Inlines(inlines)
+  local is_theirs = false
+  for at, inline in ipairs(inlines) do
+    if inline.t == "Link" and is_theirs and is_made_by_nbdev(inline) then
+      inlines[at] = inline.content[1]
+    elseif inline.t == "Str" then
+      local owner = inline.text:gsub("’", "'"):match("(%a+)'s$")
+      is_theirs = OTHERS[owner] or (is_theirs and JOINS[inline.text])
+    end
+  end
+  return inlines
+end

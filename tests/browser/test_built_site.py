@@ -1,7 +1,9 @@
 """The built site, in a real browser. `make test-site` builds it first."""
 
 import functools
+import json
 import os
+import re
 import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -78,6 +80,12 @@ FAULTS = """() => {
         ...all("main pre.sourceCode code > span > span").filter(word => [...word.getClientRects()].some(
             box => box.width && box.left < word.closest("div.sourceCode").getBoundingClientRect().left))
             .map(word => `code is cut off on the left: ${word.innerText}`),
+        ...all("main .cell-output-display img").filter(image => !image.closest("figure")?.querySelector("figcaption"))
+            .map(image => `${image.src} has no caption`),
+        ...all("main p, main li, main td").filter(text => /\\]\\([\\w.\\/#-]+\\.(ipynb|html)/.test(text.innerText))
+            .map(text => `raw Markdown: ${text.innerText.slice(0, 40)}`),
+        ...all("main .cell-output").filter(output => /cell:\\d/.test(output.innerText) && !all(".numberSource").length)
+            .map(output => `no line has a number: ${output.innerText.slice(0, 40)}`),
         ...(document.querySelector("link[rel=icon]") ? [] : ["no favicon"]),
     ];
 }"""
@@ -120,10 +128,22 @@ def test_a_search_for_a_public_name_finds_its_reference_first(search):
         ("pip", "/index.html#install-with-pip"),
         ("architecture", "/contributing.html#architecture"),
         ("dataframe missing values", "/construct/constructor.html#dataframe-missing-values"),
+        ("DataFrame with missing values", "/construct/constructor.html#dataframe-missing-values"),
+        ("unknown verdict", "/provenance/scope.html#"),
+        ("hugging face constrain", "/constraints/modules.html#"),
+        ("exit status", "/command.html#"),
     ],
 )
 def test_a_search_for_a_task_finds_its_page(search, query, page):
-    assert search(query)[0] == page
+    assert search(query)[0].startswith(page)
+
+
+def test_a_search_matches_words_and_keeps_inner_pages_last(search):
+    entries = {f"/{entry['href']}": entry for entry in json.loads((SITE / "search.json").read_text(encoding="utf-8"))}
+    for link in search("NaN"):
+        assert re.search(r"(\b|_)nan", " ".join(entries[link][part] for part in ("title", "section", "text")), re.I)
+    is_inner = ["inner" in entries[link] for link in search("pandas")]
+    assert is_inner == sorted(is_inner) and not any(is_inner[:5])
 
 
 @pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -152,3 +172,39 @@ def test_the_diagram_can_be_read_on_a_phone(visit):
     page = visit("contributing.html", PHONE)
     label = page.locator("main svg >> text=provenance").first
     assert label.bounding_box()["height"] >= 12
+
+
+@pytest.mark.parametrize("path", ["benchmarks.html", "migrating.html", "contributing.html"])
+def test_a_name_of_another_library_does_not_link_to_ours(visit, path):
+    before = visit(path).eval_on_selector_all("main a:has(code)", "links => links.map(a => a.previousSibling?.data)")
+    assert not [text for text in before if re.search(r"(GPyTorch|Pyro|fastai).s $", text or "")]
+
+
+def test_every_ratio_of_the_benchmarks_has_one_direction(visit):
+    headings = visit("benchmarks.html").locator("main th").all_text_contents()
+    assert headings.count("ratio") >= 8 and not [heading for heading in headings if re.search("speed|times", heading)]
+
+
+@pytest.mark.parametrize(
+    ("path", "selector"),
+    [
+        ("construct/constructor.html", "pre.signature"),
+        ("provenance/scope.html", "pre.signature"),
+        ("syncs/scopes.html", ".cell-output table, .cell-output pre"),
+        ("tutorials/stalls.html", ".cell-output table, .cell-output pre"),
+        ("api.html", "main table"),
+    ],
+)
+def test_signatures_and_tables_wrap_on_a_phone(visit, path, selector):
+    spare = "nodes => nodes.flatMap(node => [node, node.parentNode]).map(node => node.scrollWidth - node.clientWidth)"
+    assert max(visit(path, PHONE).eval_on_selector_all(selector, spare)) <= 2
+
+
+def test_no_name_in_the_api_index_is_split_on_a_phone(visit):
+    split = "names => names.filter(name => name.getClientRects().length > 1).map(name => name.innerText)"
+    assert [name for name in visit("api.html", PHONE).eval_on_selector_all("td code", split) if " " not in name] == []
+
+
+def test_the_fine_tune_tutorial_shows_no_cell_that_downloads(visit):
+    cells = visit("tutorials/finetune.html").locator("main pre.sourceCode").all_text_contents()
+    assert cells and not [cell for cell in cells if "distilbert/" in cell]

@@ -200,12 +200,12 @@ website:
               - analysis/probing/padding.ipynb
           - section: The command
             contents:
-              - commands/running.ipynb
-              - commands/stalls.ipynb
-              - commands/variables.ipynb
-              - commands/loaders.ipynb
-              - commands/excuses.ipynb
-              - commands/models.ipynb
-              - commands/training.ipynb
-              - commands/records.ipynb
-              - commands/main.ipynb
+              - cli/running.ipynb
+              - cli/stalls.ipynb
+              - cli/variables.ipynb
+              - cli/loaders.ipynb
+              - cli/excuses.ipynb
+              - cli/models.ipynb
+              - cli/training.ipynb
+              - cli/records.ipynb
+              - cli/main.ipynb

@@ -54,7 +54,7 @@ def test_a_wheel_from_the_sdist_runs_the_readme_example_the_tour_and_the_command
     assert run_python(code, "-S", env=env) == printed
     assert "labels of the model: ['train']" in run_python(example("tutorials/tour.ipynb")[0], "-S", env=env)
 
-    script = shutil.copy(ROOT / "tests/commands/scripts/plain.py", tmp_path / "my script.py")
+    script = shutil.copy(ROOT / "tests/cli/scripts/plain.py", tmp_path / "my script.py")
     line = [sys.executable, "-S", site / "bin/tensorkit", "syncs", script]
     done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "my script.py:58  item  4" in done.stdout, done.stderr

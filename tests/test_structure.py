@@ -36,7 +36,7 @@ def imported_by(module):
 @pytest.mark.parametrize("module", MODULES)
 def test_parts_do_not_import_each_other(module):
     part = module.split(".")[0]
-    others = {"analysis": "provenance", "trainers": "provenance", "commands": "analysis provenance syncs trainers"}
+    others = {"analysis": "provenance", "trainers": "provenance", "cli": "analysis provenance syncs trainers"}
     allowed = {part, "base", *others.get(part, "").split()}
     assert {name.split(".")[0] for name in imported_by(module)} <= allowed
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorkit import save_provenance, track_provenance
-from tensorkit.commands.main import main
+from tensorkit.cli.main import main
 
 LOOP = """
 import torch

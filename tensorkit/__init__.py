@@ -1,6 +1,6 @@
 """A careful tensor constructor, provenance tracking and parameter constraints for PyTorch."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from .analysis.graph import dependencies, mark
 from .analysis.leaks import audit, audit_script

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../nbs/command.ipynb #3ebd10c9
 import sys
 
-from .commands.main import main
+from .cli.main import main
 
 # %% ../nbs/command.ipynb #fb8f09b8
 if __name__ == "__main__" and __package__:  # a notebook is `__main__` too

@@ -1,6 +1,7 @@
 """Programs keep working: a later release may add to these signatures, and may change nothing in them."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import tensorkit
 from tensorkit import Interval, bounds_report, constrain, dependencies, find_syncs, probe, track_provenance, tracking
+from tensorkit.cli.main import main
 
 SIGNATURES = {
     "tensor": "(data, *rest, dtype=None, device=None, requires_grad=None, pin_memory=False, copy=None)",
@@ -61,8 +63,8 @@ EXTENDED = {
     "save_provenance": "(model, path, *, timeout=20.0)",
     "load_provenance": "(model, path, strict=True)",
 }
-# And these have been added since.
-UNRELEASED = {
+# And these are what 0.3.0 added.
+ADDED_IN_0_3 = {
     "tracking.check": "(self, x, label, *, timeout=20.0, chosen=True)",
     "save_provenance": "(model, path, *, timeout=20.0, trainable_only=False, chosen=True)",
     "read_provenance": "(path)",
@@ -75,7 +77,7 @@ UNRELEASED = {
     "forbid_syncs": "(*on_gpu, allow=(), strict=False, pretend_gpu=False)",
     "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
-PINNED = SIGNATURES | EXTENDED | UNRELEASED
+PINNED = SIGNATURES | EXTENDED | ADDED_IN_0_3
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
 
 
@@ -106,7 +108,7 @@ def test_signature(name):
     assert str(inspect.Signature(parameters_of(name))) == PINNED[name]
 
 
-@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *EXTENDED.items()])
+@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *EXTENDED.items(), *ADDED_IN_0_3.items()])
 def test_a_released_signature_has_gained_only_optional_keywords(name, released):
     def is_added(p):
         return p.kind is p.KEYWORD_ONLY and p.default is not p.empty and f"{p.name}=" not in released
@@ -132,3 +134,33 @@ def test_what_reports_offer():
         (tensorkit.audit(torch.sum, torch.rand(9), [0]), "verdict reason columns first_line shared_rows shared_groups"),
     ]
     assert [name for report, names in offers for name in names.split() if not hasattr(report, name)] == []
+
+
+def test_what_the_reports_of_0_3_offer(tmp_path):
+    x, line = track_provenance(torch.ones(1), "x"), nn.Linear(1, 1)
+    with tracking() as scope:
+        check = scope.check(x, "x")
+    tensorkit.save_provenance(line, tmp_path)
+    reports = check, probe(line, x, dim=0, expect="causal"), tensorkit.audit(torch.sum, torch.rand(9), [0])
+    offers = [
+        *((report, "verdict reason ok to_dict") for report in reports),
+        (check, "explanation"),
+        (tensorkit.read_provenance(tmp_path), "labels doubts tensors"),
+        (dependencies(line, x), "zero_gradient"),
+    ]
+    assert [name for report, names in offers for name in names.split() if not hasattr(report, name)] == []
+
+
+COMMAND_LINES = [
+    "syncs --steps 3 --allow a.* --allow b.* --strict --json train.py --lr 0.1",
+    "track --steps 3 --allow a.* --held-out val --held-out test --json train.py --lr 0.1",
+    "audit --json analysis.ipynb --fast",
+    "seen --json runs id=7",
+    "seen runs",
+]
+
+
+@pytest.mark.parametrize("line", COMMAND_LINES)
+def test_a_released_command_line_gets_as_far_as_its_file(line, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert main(line.split()) == 2 and re.search("No such file|no folder", capfd.readouterr().err)

@@ -74,8 +74,8 @@ def _code_cells(path: Path) -> dict[int, str]:
 def read_program(path: str | os.PathLike[str]) -> Program:
     program = Program(Path(path).absolute(), {}, [], os.fspath(path))
     if not program.is_notebook:
-        program.pieces[str(program.path)] = program.path.read_bytes()
-    for number, source in _code_cells(program.path).items() if program.is_notebook else ():
+        program.pieces[str(program.path)] = Path(path).read_bytes()
+    for number, source in _code_cells(Path(path)).items() if program.is_notebook else ():
         program.pieces[f"{program.path}, cell {number}"], skipped = as_python(source)
         program.skipped += skipped
     return program

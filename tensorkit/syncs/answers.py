@@ -43,7 +43,7 @@ class PretendStream(torch.Stream):
     wait_event, wait_stream, is_capturing = _gives(None), _gives(None), _gives(False)
 
     def __new__(cls, *_: Any, **__: Any) -> "PretendStream":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.cuda_stream = 0

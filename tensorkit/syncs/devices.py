@@ -27,7 +27,11 @@ def _as_told(answer: Any, tensor: Tensor, residencies: Sequence[Residency]) -> A
     return THE_GPU if any(is_on_gpu) else DEVICES.get(Side.GPU if is_on_gpu else residencies[-1].side(tensor), answer)
 
 # %% ../../nbs/syncs/devices.ipynb #29c14437
-_WHEN_ON_GPU: dict[Any, Any] = {Tensor.is_cuda.__get__: True, Tensor.is_cpu.__get__: False, Tensor.get_device: 0}
+_WHEN_ON_GPU: dict[Any, Any] = {
+    Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    Tensor.get_device: 0,
+}
 _QUESTIONS = {torch.device, Tensor.device.__get__, *_WHEN_ON_GPU}
 
 
@@ -36,7 +40,7 @@ def asks_where(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def say_where(residencies: Sequence[Residency], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    source = kwargs.get("device", args[0] if args else None)
+    source: Any = kwargs.get("device", args[0] if args else None)
     if type(source) is int and args and is_pretend(source):
         args = (f"cuda:{source}", *args[1:])
     result = func(*args, **kwargs)

@@ -59,7 +59,8 @@ def test_mixed_precision_syncs_only_where_the_scaler_must_decide(options):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimiser)
             scaler.update()
-    assert [(sync.count, "fused=True" in sync.remedy) for sync in found] == [(2, True)] * ("fused" not in options)
+    in_steps = [sync for sync in found if sync.op != "tensor"]  # making a BatchNorm uploads its counter
+    assert [(sync.count, "fused=True" in sync.remedy) for sync in in_steps] == [(2, True)] * ("fused" not in options)
     assert scaler.is_enabled() and not torch.equal(before, model[0].weight)
 
 

@@ -101,7 +101,7 @@ def _by_index(new: Rows, parents: Sequence[Rows]) -> Array | None:
         if old.index.is_unique and old.index.names == new.index.names and old.index.dtype == new.index.dtype:
             positions = old.index.get_indexer(new.index)
             if (positions >= 0).all():
-                return old.known[positions]
+                return old.known[positions]  # type: ignore[no-any-return]
     return None
 
 # %% ../../../nbs/analysis/auditing/lineage.ipynb #179d3938
@@ -130,7 +130,7 @@ def _by_picking(new: Rows, parents: Sequence[Rows], pickers: Sequence[Any]) -> A
         ends = [np.arange(new.length), np.arange(old.length - new.length, old.length)] * (new.length <= old.length)
         for positions in _picks(old, pickers, new.length) + ends:
             if np.array_equal(old.keys[positions], new.keys):
-                return old.known[positions]  # type: ignore[no-any-return]
+                return old.known[positions]
     for pair in permutations(alike[:4], 2):
         fits = sum(old.length for old in pair) == new.length
         if fits and np.array_equal(np.concatenate([old.keys for old in pair]), new.keys):

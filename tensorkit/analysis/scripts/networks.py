@@ -19,7 +19,7 @@ from ..auditing.cells import tables_in
 from ..auditing.lineage import Rows
 from ..auditing.snapshots import Snapshot
 from ..auditing.tracer import Ending, arguments_of
-from .events import Fitting, Lines, EventLog, known_ids, note_scoring
+from .events import EventLog, Fitting, Lines, known_ids, note_scoring
 from ...base.frames import users_lines
 from ...base.walking import tensors_in
 

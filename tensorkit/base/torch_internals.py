@@ -30,6 +30,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils._named_member_accessor import swap_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
@@ -325,12 +326,15 @@ class HookedModule(nn.Module):
         self.around_loading(state, prefix, notes, load)
 
 # %% ../../nbs/base/torch_internals.ipynb #ddf00f39
-def being_swapped() -> tuple[str, dict[str, Tensor]] | None:
-    "If `functional_call` is making the assignment now under way: the full name, and all that it was given."
+def being_swapped() -> tuple[str, dict[str, Tensor], Any] | None:
+    "If `functional_call` is making the assignment under way: the full name, all that it was given, and the old value."
     frame: Any = sys._getframe(1)
+    old = None
     while frame is not None and frame.f_code.co_name != "swap_tensors_dict":
+        if frame.f_code is swap_tensor.__code__:
+            old = frame.f_locals["orig_tensor"]
         frame = frame.f_back
-    return None if frame is None else (frame.f_locals["name"], frame.f_locals["named_tensors"])
+    return None if frame is None else (frame.f_locals["name"], frame.f_locals["named_tensors"], old)
 
 # %% ../../nbs/base/torch_internals.ipynb #34123b31
 def _saving_hooks_by_trial(_: bool) -> object:

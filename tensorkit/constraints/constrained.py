@@ -20,6 +20,7 @@ from tensorkit.base.torch_internals import (
     being_swapped,
     buffers_of,
     children_of,
+    in_transform,
     is_replica,
     parameters_of,
 )
@@ -50,7 +51,7 @@ def broadcast(value: Any, constraint: Constraint, like: Tensor, what: str) -> Te
             raise ValueError(f"cannot broadcast {subject}, of shape {shapes}, to the shape {tuple(like.shape)}")
     return value if value.shape == like.shape else value.expand(like.shape)  # type: ignore[no-any-return]
 
-# %% ../../nbs/constraints/constrained.ipynb #14e2d9d1
+# %% ../../nbs/constraints/constrained.ipynb #15273a78
 def _is_a_tie(value: Any, raw: Tensor) -> bool:
     if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
         return False
@@ -60,12 +61,25 @@ def _is_a_tie(value: Any, raw: Tensor) -> bool:
     return source is not None and source.raw is not raw and source.memory.shape == value.shape == raw.shape
 
 
+def _lend(owner: Any, name: str, value: Tensor, old: Tensor) -> None:
+    loans = dict(owner.tensorkit_loans)
+    _, own = loans.pop(name, (None, old))
+    if value is not own:
+        raw, constraint = parts(owner, name)
+        if not in_transform():  # under vmap, no number can be read
+            constraint.raw_for(value.detach(), raw.dtype, f"the value for '{name}'")
+        loans[name] = value, own
+    vars(owner)["tensorkit_loans"] = loans
+    if not loans:
+        del vars(owner)["tensorkit_loans"]
+
+
 def _assign(owner: nn.Module, name: str, value: Any) -> None:
     raw, constraint = parts(owner, name)
     if swap := being_swapped():
-        raw_name = f"{swap[0].removesuffix(name)}raw_{name}"
-        if raw_name not in swap[1]:
-            raise ValueError(f"'{swap[0]}' is constrained; give functional_call its raw form, as '{raw_name}'")
+        full_name, given, old = swap
+        if f"{full_name.removesuffix(name)}raw_{name}" not in given:
+            _lend(owner, name, value, old)
     elif _is_a_tie(value, raw):
         raise ValueError(
             f"'{name}' is constrained, and an assignment would copy values, not tie them. To tie, do so before"
@@ -113,6 +127,7 @@ class Constrained(HookedModule):
 
     unconstrained_class: ClassVar[type[nn.Module]]
     constrained_names: ClassVar[tuple[str, ...]]
+    tensorkit_loans: ClassVar[dict[str, tuple[Tensor, Tensor]]] = {}  # an instance has its own during a loan
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         "`type(model)(...)` makes a new model, which has no constraint."
@@ -194,7 +209,9 @@ def _load(
 def _value_property(name: str) -> property:
     raw_name, constraint_name = f"raw_{name}", f"raw_{name}_constraint"
 
-    def read(owner: nn.Module) -> Any:
+    def read(owner: Any) -> Any:
+        if name in owner.tensorkit_loans:
+            return owner.tensorkit_loans[name][0]
         return value_of(owner, name, getattr(owner, raw_name), children_of(owner)[constraint_name])
 
     return property(read)

@@ -40,12 +40,11 @@ def _suggestion(name: Any, known: Sequence[Any]) -> str:
     close = difflib.get_close_matches(str(name), list(map(str, known)), 1)
     return f"; is it {close[0]!r}, misspelt?" if close else ""
 
-# %% ../../nbs/construct/fields.ipynb #ab7fe64b
+# %% ../../nbs/construct/fields.ipynb #ef71613e
 TEXT = (str, bytes, os.PathLike)
 
 
-@lru_cache(1024)
-def _sort_of(kind: type) -> str:
+def _work_out_sort(kind: type) -> str:
     if issubclass(kind, Mapping):
         return "mapping"
     if dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
@@ -53,6 +52,9 @@ def _sort_of(kind: type) -> str:
     if issubclass(kind, (tuple, list)):
         return "sequence"
     return "text" if issubclass(kind, TEXT) else "scalar" if is_scalar_type(kind) else "block"
+
+
+_sort_of: Callable[[type], str] = lru_cache(1024)(_work_out_sort)
 
 
 def _are_rows(samples: Sequence[Any]) -> bool:

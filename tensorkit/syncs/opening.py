@@ -47,7 +47,7 @@ _loaders_heard = Patch("While a sync scope is open, with no accelerator", {START
 # %% ../../nbs/syncs/opening.ipynb #b900aafe
 def _bytes_in(storage: torch.UntypedStorage) -> Tensor:
     with overrides_off():
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)  # type: ignore[call-overload,no-any-return]
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def _restoring(restore: Callable[..., Any], storage: torch.UntypedStorage, location: str) -> Any:

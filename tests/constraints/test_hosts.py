@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+from contextlib import nullcontext
+from functools import partial
 
 import gpytorch
 import peft
@@ -21,6 +23,7 @@ from tensorkit import (
     Interval,
     Positive,
     bounds_report,
+    cached,
     constrain,
     forbid_syncs,
     get_provenance,
@@ -58,10 +61,35 @@ def test_bounds_that_were_made_on_meta_come_from_the_checkpoint(assign):
     assert_close((model.raw_weight_constraint.lower_bound, model.weight), (torch.full((2,), 0.3), filled(0.5)))
 
 
-def test_lending_and_tying_are_refused_and_copying_is_not():
+def lent(model, weight):
+    return functional_call(nn.Sequential(model), {"0.weight": weight}, torch.ones(2)).sum()
+
+
+@pytest.mark.parametrize("scope", [nullcontext, cached, torch.no_grad])
+def test_a_lent_value_acts_as_in_a_plain_module_and_is_given_back(scope):
+    model, plain, weights = line(Interval(0, 1)), line(), torch.rand(3, 1, 2)
+    plain.bias, raw = model.bias, model.raw_weight.clone()
+    for run in (lambda f: f(weights[0]), lambda f: torch.func.grad(f)(weights[0]), lambda f: torch.vmap(f)(weights)):
+        with scope():
+            assert_close(run(partial(lent, model)), run(partial(lent, plain)), rtol=0, atol=0)
+            assert_close(model.weight, filled(0.5))
+    assert torch.equal(model.raw_weight, raw) and "tensorkit_loans" not in vars(model)
+
+
+def test_loans_nest_and_end_after_an_error():
+    model, outer = line(Interval(0, 1)), nn.Identity()
+    outer.inner = model
+    outer.forward = lambda x: (lent(model, x) - model.bias, model.weight.clone())
+    for name, given, value in (("weight", 0.75, 0.75), ("raw_weight", 0.0, 0.5)):
+        inner, after = functional_call(outer, {f"inner.{name}": filled(given)}, filled(0.25))
+        assert_close((inner, after), (torch.tensor([0.5]), filled(value)))
+    with pytest.raises(ValueError, match="the value for 'weight'"):
+        functional_call(outer, {"inner.weight": filled(0.75)}, filled(2.0))
+    assert_close(model.weight, filled(0.5))
+
+
+def test_tying_is_refused_and_copying_is_not():
     model, other = line(Interval(0, 1)), line(Interval(0, 1), 0.25)
-    with pytest.raises(ValueError, match=r"'0\.raw_weight'"):
-        functional_call(nn.Sequential(model), {"0.weight": filled(0.25).requires_grad_()}, torch.ones(2))
     for source in (other, line(value=0.25)):
         with pytest.raises(ValueError, match="raw_weight"):
             model.weight = source.weight

@@ -14,8 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 TOY = {
     64: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
     32: "hidden_size d_model n_embd emb_dim embedding_size word_embed_proj_dim intermediate_size ffn_dim d_ff d_inner"
-    " dff decoder_ffn_dim encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size lru_width"
-    " intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size attention_hidden_size",
+    " dff decoder_ffn_dim encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size"
+    " lru_width intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size attention_hidden_size",
     16: "head_dim d_head v_head_dim kv_lora_rank q_lora_rank",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",

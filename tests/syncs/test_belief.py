@@ -75,10 +75,12 @@ def test_data_parallel_and_an_rnn():
 
 CALLS = [
     "print(torch.cuda.memory_summary(), torch.cuda.max_memory_allocated(), torch.cuda.memory_reserved(0))",
-    "free, total = torch.cuda.mem_get_info(); assert 0 < free <= total == torch.cuda.get_device_properties(0).total_memory",
+    "free, total = torch.cuda.mem_get_info()\n"
+    "assert 0 < free <= total == torch.cuda.get_device_properties(0).total_memory",
     "with torch.cuda.device(0): torch.cuda.empty_cache()",
     "with torch.cuda.stream(s := torch.cuda.Stream()): x.record_stream(s); torch.cuda.current_stream().wait_stream(s)",
-    "a, b = torch.cuda.Event(True), torch.cuda.Event(True); a.record(); b.record(); b.synchronize(); a.elapsed_time(b) + 1",
+    "a, b = torch.cuda.Event(True), torch.cuda.Event(True)\n"
+    "a.record(); b.record(); b.synchronize(); a.elapsed_time(b) + 1",
     "torch.cuda.default_stream().synchronize(); torch.cuda.current_stream().record_event().wait()",
     "g = torch.Generator(device='cuda').manual_seed(1); torch.randn(2, generator=g, device='cuda'); g.get_state()",
     "assert isinstance(torch.default_generator, torch.Generator) and torch.Generator().device.type == 'cpu'",

@@ -16,6 +16,7 @@ NOTEBOOKS = Path("nbs").resolve()
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
     "analysis/scripts/watching": {"run_job": "ends its process", "run_job.finish": "ends its process"},
+    "analysis/scripts/backups": {"protect": "cannot be undone", "protect.hear_call": "cannot be undone"},
     "analysis/scripts/server": {"serve": "runs in another process"},
     "constraints/interface": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
     "constraints/numbers": {"replicated_like": "needs the other ranks of a job"},

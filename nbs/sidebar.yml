@@ -203,6 +203,7 @@ website:
               - cli/running.ipynb
               - cli/stalls.ipynb
               - cli/variables.ipynb
+              - cli/overlap.ipynb
               - cli/loaders.ipynb
               - cli/excuses.ipynb
               - cli/models.ipynb

@@ -23,8 +23,8 @@ def audit_script(
 ) -> ScriptAudit:  # A report with `verdict`, `reason`, `first_line`, `columns`, `held_out` and `skipped`
     """Run a script or a notebook several times, and find out whether its models learn from rows that it scores them on.
 
-    The file runs as it is, in other processes, and whatever it writes is put back. Raises `RuntimeError` with the
-    script's own traceback if it fails on its real data, `OSError` if it cannot be read, and `ValueError` if a
+    The file runs as it is, in other processes, and the files that it writes are put back. Raises `RuntimeError` with
+    the script's own traceback if it fails on its real data, `OSError` if it cannot be read, and `ValueError` if a
     notebook is not one.
 
     Example:

@@ -9,7 +9,7 @@ __all__ = ['loaders_labelled', 'Making', 'Loader', 'Loaders', 'labels_named', 'L
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -21,6 +21,7 @@ from ..base.frames import Line, stack_from, users_frames
 from ..base.patches import Patch
 from ..base.scopes import open_scopes
 from ..base.torch_internals import NEXT_BATCH, START_ITERATOR
+from .overlap import Rows, reads_all, rows_of
 from .variables import unused_name, variables
 from ..provenance.following.mode import TrackingMode
 from ..provenance.reading.datasets import label_item
@@ -70,13 +71,7 @@ class Loader(Line):
     batches: int = 0
     aliases: set[str] = field(default_factory=set, repr=False)
     whole: Any = field(default=None, repr=False)  # the dataset, if no sampler takes a part of it
-
-
-def _read_whole(loader: Any) -> Any:
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler if loader.batch_sampler is None else None)
-    if isinstance(sampler, Sized) and isinstance(loader.dataset, Sized) and len(sampler) == len(loader.dataset):
-        return loader.dataset
-    return None
+    rows: Rows = field(default_factory=dict, repr=False)  # those of the latest pass
 
 
 class Loaders(Table[Loader]):
@@ -101,7 +96,7 @@ class Loaders(Table[Loader]):
             self.append(entry := Loader(line.filename, line.lineno, unused_name(name, [row.label for row in self])))
         self.by_origin[making] = self.by_origin[origin] = entry
         entry.aliases |= _with_last_parts([*names, *datasets]) | {*making.makers, line.where}
-        entry.whole = _read_whole(loader)
+        entry.whole, entry.rows = loader.dataset if reads_all(loader) else None, rows_of(loader)
         return entry
 
 # %% ../../nbs/cli/loaders.ipynb #5ce93b78
@@ -116,6 +111,7 @@ class Labeller:
     "Labels batches while `loaders_labelled` is on. `on_pass` is called before and after each pass over a loader."
 
     current: "Labeller"
+    has_loaded = False  # whether the script has loaded a state dict
 
     def __init__(self, on_pass: Callable[[], None]) -> None:
         self.loaders, self.on_pass = Loaders(), on_pass

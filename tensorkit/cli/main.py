@@ -80,6 +80,10 @@ def _outcome(options: argparse.Namespace) -> tuple[Report, int]:
         return report, status_of(report)
     if options.command == "syncs":
         return watch(read_program(path), args, SyncWatcher(options.steps, options.allow, options.strict))
+    if not options.held_out and options.script[0] != "--" and any(each.startswith("--held-out") for each in args):
+        raise ValueError(
+            "--held-out goes before the script. If it is the script's own option, put -- before the script"
+        )
     return watch(read_program(path), args, TrackWatcher(options.steps, options.held_out, options.allow))
 
 

@@ -6,9 +6,11 @@
 __all__ = ['WEIGHTS', 'labels_typed_as', 'Sighted', 'SightedRecords', 'SeenReport', 'seen']
 
 # %% ../../nbs/cli/records.ipynb #e22b4310
+import ast
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,10 @@ def _readings(text: str) -> list[Any]:
 def labels_typed_as(text: str) -> set[Any]:
     column, is_pair, value = text.partition("=")
     pairs = [(left, right) for left in _readings(column) for right in _readings(value)] if is_pair else []
-    return {*_readings(text), *pairs}
+    labels = {*_readings(text), *pairs}
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # it is no literal, or no label
+        labels.add(ast.literal_eval(text.strip()))
+    return labels
 
 # %% ../../nbs/cli/records.ipynb #de9eb172
 @dataclass
@@ -53,14 +58,18 @@ def _read(file: Path) -> Sighted | None:
     return Sighted(str(file), record.labels, record.doubts)
 
 
-WEIGHTS = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+WEIGHTS = {".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".distcp", ".gguf", ".onnx", ".h5"}
+
+
+def _holds_weights(file: Path) -> bool:
+    return file.suffix != ".json" and not WEIGHTS.isdisjoint(file.suffixes)  # as in checkpoint.pth.tar
 
 
 def _among(files: list[Path]) -> list[Sighted]:
     "What is known of some files in one folder."
     found = list(filter(None, (_read(file) for file in files if file.suffix == ".json" and not file.is_fifo())))
     if all(each.path.endswith(".provenance.json") for each in found):  # none describes the whole folder
-        bare = [file for file in files if file.suffix in WEIGHTS and not record_beside(file).exists()]
+        bare = [file for file in files if _holds_weights(file) and not record_beside(file).exists()]
         found += [Sighted(str(file), problem="it has no provenance record") for file in bare]
     return found
 

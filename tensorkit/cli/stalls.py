@@ -85,6 +85,8 @@ def _without_findings(watcher: "SyncWatcher") -> tuple[str, str]:
         return "unknown", "no module ran in this process, and the processes that the script started are not watched"
     if watcher.steps and not watcher.trains_on_gpu:
         return "not_observed", f"{nothing}, but the script trains on the CPU even where it has a GPU"
+    if watcher.is_stopped:
+        return "not_observed", f"{nothing}. More --steps would show what comes later or seldom, such as validation"
     return "not_observed", nothing
 
 

@@ -7,9 +7,10 @@ __all__ = ['TrackReport', 'TrackWatcher']
 
 # %% ../../nbs/cli/training.ipynb #e1530206
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 from weakref import WeakSet
 
@@ -24,6 +25,7 @@ from ..base.reports import Report
 from .excuses import ScriptScope, saved_plain
 from .loaders import Labeller, Loaders, labels_named, loaders_labelled
 from .models import Reaches, TrainedModel, TrainedModels, note_reaches
+from .overlap import shared_count
 from .running import Watcher
 from ..provenance.state.holders import all_labels, holdings
 from ..trainers.runs import without_metrics
@@ -39,7 +41,9 @@ class TrackReport(Report):
     exported = ("loaders", "reached", "steps")
 
     def details(self) -> str:
-        limit = "This follows batches. For rows that two loaders share, or statistics of all rows, use tensorkit audit."
+        limit = (
+            "This follows batches. For rows that two datasets share, or statistics of all rows, use tensorkit audit."
+        )
         return f"\n\n{self.loaders}\n\n{self.reached}\n\n{limit}" if self.loaders else ""
 
 # %% ../../nbs/cli/training.ipynb #1c2660a9
@@ -51,13 +55,23 @@ def _doubt_about(model: TrainedModel, label: str, scope: ScriptScope) -> str | N
     return None if check.ok else f"of {model.name} and {label}: {check.reason.replace('allow=', '--allow')}"
 
 
+def _shared_rows(held: list[str], watcher: "TrackWatcher") -> Iterator[str]:
+    "Only a doubt, since the folds of a cross-validation share rows and not models."
+    loaders, reached = watcher.labeller.loaders, {label for model in watcher.models for label in model.reaches}
+    for ours, other in product(loaders, loaders):
+        if ours.label in held and other.label in reached and (count := shared_count(ours.rows, other.rows)):
+            yield f"{other.label}, which reached a model, reads {count} of the rows of {ours.label}"
+
+
 def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
     loaders, models, extent = watcher.labeller.loaders, watcher.models, watcher.extent()
     named = {name: labels_named(name, loaders) for name in watcher.held_out}
     held = sorted(set().union(*named.values()))
     leaks = [model.reaches[label] for model in models for label in held if label in model.reaches]
     if leaks:
-        return "tainted", "; ".join(f"{each.loader} reached {each.model} through {each.through}" for each in leaks)
+        found = "; ".join(f"{each.loader} reached {each.model} through {each.through}" for each in leaks)
+        shared = [f". {', '.join(sorted(labels))} count as {name}" for name, labels in named.items() if len(labels) > 1]
+        return "tainted", found + "".join(shared)
     if not (loaders and models):
         missing = "no model was trained" if loaders else "no DataLoader was used"
         return "unknown", f"{missing} in this process, so there is nothing to follow"
@@ -66,10 +80,14 @@ def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
     doubts = [f"no batch was drawn from a loader named {name!r} {extent}" for name in named if not named[name]]
     doubts += [f"{label} was read in another thread" for label in held if label in watcher.labeller.astray]
     doubts += filter(None, (_doubt_about(model, label, watcher.scope) for model in models for label in held))
-    return ("unknown", "\n".join(doubts)) if doubts else ("clean", f"{', '.join(held)} reached no model {extent}")
+    doubts += _shared_rows(held, watcher)
+    past = ". What loaded weights saw before this run is not known" if watcher.labeller.has_loaded else ""
+    clean = f"{', '.join(held)} reached no model {extent}{past}"
+    return ("unknown", "\n".join(doubts)) if doubts else ("clean", clean)
 
 # %% ../../nbs/cli/training.ipynb #62e21ea8
 def _loading(load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    Labeller.current.has_loaded = True
     Labeller.current.on_pass()
     return load(module, *args, **kwargs)
 

@@ -24,11 +24,11 @@ from tensorkit.base.torch_internals import (
     is_replica,
     parameters_of,
 )
-from .edits import write_back
+from .edits import SavedSource, write_back
 from .forms import as_saved
 from .loading import link_tag, translate
 from .names import live_modules, places_of
-from .numbers import common_shape, to_host
+from .numbers import common_shape, is_sharded, to_host
 from .projection import add_projection, projections_of, remove_projection
 from .protocol import Constraint
 from .value_cache import compute, edits_of, value_of
@@ -160,7 +160,7 @@ class Constrained(HookedModule):
             if not keep_vars:
                 state[f"{prefix}raw_{name}_link"] = link_tag(constraint).to(raw.device)
             with suppress(ValueError):  # bounds that this dtype cannot hold give no value, and can still be saved
-                state[prefix + name] = as_saved(compute(raw.detach(), constraint))
+                state[prefix + name] = as_saved(_saved_value(self, name))
 
     def around_loading(
         self, state: dict[str, Any], prefix: str, notes: dict[str, Any], load: Callable[[], list[str]]
@@ -173,6 +173,8 @@ class Constrained(HookedModule):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        for name in self.constrained_names:
+            edits_of(self).settle(name)
         with torch.no_grad():  # an RNN's state holds its current weights, which must not have a graph
             state = self.__getstate__()  # type: ignore[no-untyped-call]
         return restore_v2, (self.unconstrained_class, self.constrained_names), state
@@ -184,6 +186,16 @@ class Constrained(HookedModule):
                 add_projection(self, f"raw_{name}", parts(self, name)[1])
 
 # %% ../../nbs/constraints/constrained.ipynb #5a06036b
+def _saved_value(owner: Constrained, name: str) -> Tensor:
+    raw, constraint = parts(owner, name)
+    if torch.compiler.is_compiling() or not isinstance(raw, nn.Parameter) or is_sharded(raw) or raw.is_inference():
+        return compute(raw.detach(), constraint)
+    with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no writes
+        value = compute(raw.detach(), constraint)
+        SavedSource(value, raw, constraint, name, edits_of(owner))
+    return value
+
+
 def _tag_links(owner: Constrained) -> None:
     "The tag is a buffer only so that loaders know its key. Whatever they put there is replaced."
     for name in owner.constrained_names:

@@ -30,17 +30,18 @@ from .numbers import is_sharded
 
 # %% ../../nbs/constraints/values.ipynb #6087e130
 class Edits(dict[str, Any]):
-    "For each constrained name of a module: a weak reference to its latest source, or an error that is waiting."
+    "For each constrained name: a weak reference to the source last read or edited, or an error that is waiting."
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def settle(self, name: str) -> None:
-        waiting = self.get(name)
-        if isinstance(waiting, Exception):
-            raise self.pop(name)
-        if waiting is not None and (source := waiting()) is not None:
-            source.settle()
+        for key in (name, f"{name}."):  # the second is for a value in a state dict
+            waiting = self.get(key)
+            if isinstance(waiting, Exception):
+                raise self.pop(key)
+            if waiting is not None and (source := waiting()) is not None:
+                source.settle()
 
 # %% ../../nbs/constraints/values.ipynb #be8f5db6
 @lru_cache(4096)
@@ -75,7 +76,9 @@ def _before_edit(func: Any, args: Sequence[Any], target: Tensor, source: ValueSo
     elif source.is_retired:
         return
     elif not _is_arithmetic(func, target, source):
+        Edits.settle(source.waiting, source.name)  # type: ignore[arg-type]
         source.check_fresh()
+        source.waiting[source.name] = weakref.ref(source)
     else:
         source.settle()
         source.is_retired, source.computed_in = True, weakref.ref(target)
@@ -86,6 +89,19 @@ def _before_edit(func: Any, args: Sequence[Any], target: Tensor, source: ValueSo
                 f"this changes a copy of the constrained '{source.name}', and not the model. If you meant to"
                 " edit the model, do it under torch.no_grad(); if not, write it out of place, as in v = v + 1"
             )
+
+# %% ../../nbs/constraints/values.ipynb #d8751368
+def _sets_training(func: Any, args: Sequence[Any]) -> bool:
+    is_setter = getattr(func, "__self__", None) is Tensor.requires_grad and len(args) == 2
+    if not (is_setter or func is Tensor.requires_grad_) or "tensorkit_detached" in vars(args[0]):
+        return False
+    return (source := source_of(args[0])) is not None and not source.is_retired
+
+
+def _set_training(value: Any, requires_grad: bool = True) -> Any:
+    value.tensorkit_source.raw.requires_grad_(requires_grad)
+    with subclasses_off():
+        return value.requires_grad_(requires_grad) if value.is_leaf or requires_grad else value.detach_()
 
 # %% ../../nbs/constraints/values.ipynb #d51b9a34
 def _run(func: Any, types: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -117,6 +133,8 @@ def _follow(cls: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: d
     if torch.compiler.is_compiling():
         with subclasses_off():
             return func(*args, **kwargs)
+    if _sets_training(func, args):
+        return _set_training(*args, **kwargs)
     for target in _targets(func, args, kwargs):
         if (source := source_of(target)) is not None:
             _before_edit(func, args, target, source)

@@ -161,4 +161,7 @@ class Batcher:
         except (TypeError, ValueError) as error:
             if type(error) not in (TypeError, ValueError):
                 raise
+            if " is ragged: " in str(error) and "pad" in self.settings and request.pad is None:
+                named = ", ".join(map(repr, self.settings["pad"].values))
+                error = ValueError(f"{str(error).partition(';')[0]}; pad= has {named}, and no number for this field")
             raise _explained(error, values, path) from None

@@ -44,6 +44,10 @@ def data(tmp_path, monkeypatch):
     people[220:].drop(columns="ill").to_csv("test.csv", index=False)
     np.save("x.npy", people[["age", "height", "visits"]].to_numpy())
     np.save("y.npy", people["ill"].to_numpy())
+    x, y = np.load("x.npy"), people["height"].to_numpy() + rng.random(300)
+    np.savez("all.npz", x=x, y=y)
+    for name, part in {"x_train": x[:200], "y_train": y[:200], "x_test": x[200:], "y_test": y[200:]}.items():
+        np.save(name, part)
 
 
 def written(body, imports=IMPORTS):
@@ -202,6 +206,29 @@ TWINS = {
         model.score(x_test, y_test)
         Ridge().fit(df[columns], df.ill).predict(pd.read_csv("test.csv")[columns])  # fair
     """,
+    "four files, training first": """
+        x, y, x_test, y_test = (np.load(f"{name}.npy") for name in ("x_train", "y_train", "x_test", "y_test"))
+        mean = np.concatenate([y, y_test]).mean()  # hidden
+        mean = y.mean()  # fair
+        Ridge().fit(x, y - mean).score(x_test, y_test - mean)  # both
+    """,
+    "four files, test first": """
+        x_test, y_test, x, y = (np.load(f"{name}.npy") for name in ("x_test", "y_test", "x_train", "y_train"))
+        x = x - np.concatenate([x, x_test]).mean(0)  # leak
+        Ridge().fit(x, y).score(x_test, y_test)
+    """,
+    "an archive": """
+        data = np.load("all.npz")
+        x, y = data["x"], data["y"]
+        x = x - data["x"].mean(0)  # leak
+        Ridge().fit(x[:200], y[:200]).score(x[200:], y[200:])
+    """,
+    "targets read apart": """
+        x, y = np.load("x.npy"), np.load("all.npz")["y"]
+        y = y - y.mean()  # leak
+        x, x_test, y, y_test = train_test_split(x, y)
+        Ridge().fit(x, y).score(x_test, y_test)
+    """,
     "torch": """
         import torch
         from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -263,6 +290,64 @@ DOUBTS = {
 def test_doubt_is_named(reason):
     r = audit_script(written(DOUBTS[reason]))
     assert r.verdict == "inconclusive" and reason in r.reason and not r
+
+
+NETWORK = """
+    import torch
+    x, y = np.load("x.npy") / 200, np.load("all.npz")["y"] / 200
+    {before}
+    x, x_test, y, y_test = (torch.tensor(part).float() for part in train_test_split(x, y))
+    model = torch.nn.Linear(3, 1)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimiser.zero_grad(), (model(x)[:, 0] - y).square().mean().backward(), optimiser.step()
+    {after}
+    with torch.no_grad():
+        model(x_test)
+"""
+PARTS = """
+    mean = pd.read_csv("people.csv", nrows={rows})[columns].mean()
+    train, test = pd.read_csv("people.csv", nrows=200), pd.read_csv("people.csv", skiprows=range(1, 201))
+    Ridge().fit(train[columns] - {mean}, train.ill).predict(test[columns])
+"""
+RELOADED = """
+    import pickle
+    x, x_test, y, y_test = train_test_split(df[columns], df.ill)
+    models = Ridge().fit(x, y), Ridge().fit(df[columns], df.ill)
+    pickle.loads(pickle.dumps(models[0])).score(x_test, y_test)
+"""
+UNCERTAIN = {
+    "a network's targets are centred": (NETWORK.format(before="y = y - y.mean()", after=""), "inconclusive"),
+    "a saliency map": (
+        NETWORK.format(before="", after="model(x_test.requires_grad_()).sum().backward()"),
+        "not_observed",
+    ),
+    "a mean from another reading": (PARTS.format(rows=300, mean="mean"), "inconclusive"),
+    "a look at the first rows": (PARTS.format(rows=5, mean=0), "not_observed"),
+    "a copy of one of two models": (RELOADED, "inconclusive"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNCERTAIN)
+def test_a_guess_neither_accuses_nor_clears(name):
+    body, verdict = UNCERTAIN[name]
+    assert (r := audit_script(written(body))).verdict == verdict, r
+
+
+@pytest.mark.slow
+def test_what_threads_and_workers_write_is_put_back(tmp_path):
+    body = """
+        import threading, joblib, torch
+        thread = threading.Thread(target=torch.save, args=(torch.ones(1), "train.csv"))
+        thread.start(), thread.join()
+        joblib.Parallel(n_jobs=2)(joblib.delayed(np.save)(name, df.age) for name in ("x.npy", "new.npy"))
+        assert np.load("new.npy").shape == np.load("x.npy").shape == (300,)
+    """
+    script = written(body)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert audit_script(script).reason.startswith("no fit")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.slow

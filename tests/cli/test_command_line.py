@@ -42,6 +42,7 @@ def test_each_help_has_an_example(name, capsys):
         (["syncs", "--step", "1", "train.py"], "--step"),
         (["syncs", "--allow", "log", __file__], "--allow 'log' can match no"),
         (["track", "missing\x1b[2J.py"], r"missing\x1b[2J.py: No such file"),
+        (["track", __file__, "--held-out", "test"], "goes before the script"),
         (["audit", "."], "directory"),
         (["seen", "no such runs"], "no such runs"),
     ],
@@ -121,6 +122,23 @@ TRACKED = {
         "held",
         1,
     ),
+    "joined to the training set": (
+        "train(DataLoader(torch.utils.data.ConcatDataset([train_set, test_set])))\n"
+        "held = DataLoader(test_set)\n[model(x) for x in held]",
+        "held",
+        3,
+    ),
+    "the whole of what was split": (
+        "_, part = torch.utils.data.random_split(train_set, [0.5, 0.5])\ntrain(DataLoader(train_set))\n"
+        "held = DataLoader(part)\n[model(x) for x in held]",
+        "part",
+        3,
+    ),
+    "two subsets of one dataset": (
+        "a, b = map(DataLoader, torch.utils.data.random_split(train_set, [0.5, 0.5]))\ntrain(a)\n[model(x) for x in b]",
+        "b",
+        0,
+    ),
     "a script that fails": (
         "train(DataLoader(train_set))\nheld = DataLoader(test_set)\n[model(x) for x in held]\nraise SystemExit(7)",
         "held",
@@ -171,10 +189,10 @@ def test_seen_lists_each_record_once_as_text(seen):
 def test_seen_finds_a_pair_and_rules_out_what_is_absent(seen):
     status, text = seen("id=7")
     assert status == 1 and text.count("provenance.json") == 1 and "b/c" in text
-    assert seen("id=70")[0] == 0
+    assert seen("id=70")[0] == 0 and seen("('id', 7)")[0] == 1
 
 
-@pytest.mark.parametrize("file", ["a/provenance.json", "b/last.ckpt"])
+@pytest.mark.parametrize("file", ["a/provenance.json", "b/last.ckpt", "b/checkpoint.pth.tar"])
 def test_a_damaged_or_missing_record_rules_nothing_out(seen, tmp_path, file):
     (tmp_path / file).write_text("")
     status, text = seen("id=70")

@@ -119,6 +119,55 @@ def test_setting_a_saturated_value_frees_it(raw, bound, way):
     assert (model.raw_bias[1] == raw) == (way == "index")
 
 
+@pytest.mark.parametrize("read", [lambda m: m.bias, lambda m: m.state_dict()["bias"], lambda m: copy.deepcopy(m).bias])
+@pytest.mark.parametrize("edit", [lambda w: torch.clamp_(w, min=2.0), lambda w: torch.add(w, 1.5, out=w)])
+def test_a_function_edits_through_a_handle_that_is_not_the_latest(edit, read):
+    model = constrain(nn.Linear(1, 1), "bias", Interval(0, 9, initial_value=0.5))
+    handle, later = model.bias.data, model.bias
+    edit(handle)
+    assert_close((read(model), later), (torch.tensor([2.0]), torch.tensor([0.5])))
+
+
+@pytest.mark.parametrize("scope", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_weights_can_be_loaded_by_hand_through_a_state_dict(scope, is_kept):
+    model = line(Interval(0, 9))
+    with scope():
+        state = model.state_dict()
+        assert_bias(model, 0.5)
+        state["bias"].copy_(torch.tensor(2.0))
+        state["bias"][:].mul_(2)
+    state = state if is_kept else None
+    assert_bias(model, 4)
+    model.state_dict()["bias"].fill_(10)
+    with pytest.raises(ValueError, match="outside the bounds"):
+        model(torch.ones(2))
+    assert_bias(model, 4)
+
+
+def test_a_moving_average_over_state_dicts_counts_once():
+    average, model = line(Interval(0, 9)), line(Interval(0, 9), 4)
+    expected = (average.raw_bias + model.raw_bias) / 2
+    for key, entry in average.state_dict().items():
+        if entry.is_floating_point():
+            entry.lerp_(model.state_dict()[key], 0.5)
+    assert_close(average.bias, Interval(0, 9).transform(expected))
+
+
+@pytest.mark.parametrize("scope", [torch.enable_grad, torch.no_grad, cached])
+@pytest.mark.parametrize("labels", [set(), {"a"}])
+def test_the_plain_name_freezes_and_thaws(scope, labels):
+    model = track_provenance(line(Interval(0, 9)), labels)
+    with scope():
+        model.bias.requires_grad = False
+        assert not model.raw_bias.requires_grad and not model.bias.requires_grad
+        model.bias.detach().requires_grad_()
+        assert not model.raw_bias.requires_grad
+        model.bias.requires_grad_()
+    model.bias.sum().backward()
+    assert model.raw_bias.grad.all()
+
+
 def test_a_diagonal_can_be_filled():
     model = constrain(nn.Linear(2, 2), "weight", Interval(-2, 2))
     torch.diagonal(model.weight).data.fill_(1)

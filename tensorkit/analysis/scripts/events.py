@@ -11,7 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from types import FrameType
 from typing import Any, Literal
@@ -38,7 +38,8 @@ class Fitting:
     ids: Array  # of the rows that it learnt from, as far as they are known
     grown_at: Line | None = None
     ancestors: int = 0
-    offset: int = 0  # from the id of a row to that of its target, if they were read apart
+    targets: Array = field(default_factory=lambda: np.zeros(0, int))  # their ids differ if they were read apart
+    is_guess: bool = False  # the model is a copy, and several of its class were fitted
 
 
 @dataclass
@@ -84,7 +85,9 @@ class EventLog:
         return self.models.get((id(model), type(model))) or self.models.get(type(model))
 
     def file(self, model: Any, fit: Fitting) -> None:
-        self.models[id(model), type(model)] = self.models[type(model)] = fit
+        earlier = self.models.get(type(model), fit)
+        self.models[id(model), type(model)] = fit
+        self.models[type(model)] = replace(fit, is_guess=True) if earlier.is_guess or earlier.key != fit.key else fit
 
 # %% ../../../nbs/analysis/scripts/events.ipynb #366bed5a
 def note_scoring(log: EventLog, fit: Fitting, lines: Lines, rows: Rows | None, values: Callable[[], Snapshot]) -> None:
@@ -123,8 +126,8 @@ def _new_fit(log: EventLog, lines: Lines, call: MethodCall, part: Any = slice(No
     if x is not None and x.ids is not None:
         fit.ids, fit.grown_at = np.setdiff1d(x.ids[part], [ABSENT, UNSURE]), x.grown_at
         fit.ancestors = reduce(operator.or_, (rows.ancestors for rows in (x, y, weights) if rows is not None))
-        offsets: Any = [] if y is None else np.unique((y.known - x.ids)[(y.known >= 0) & (x.ids >= 0)])
-        fit.offset = int(offsets[0]) if len(offsets) == 1 and abs(offsets[0]) >= len(fit.ids) else 0
+        if y is not None and y.length == x.length:
+            fit.targets = np.setdiff1d(y.known[part], [ABSENT, UNSURE])
     log.fits.append(fit)
     return fit
 

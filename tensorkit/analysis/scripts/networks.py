@@ -37,7 +37,11 @@ class Forward:
     module: nn.Module
     lines: Lines
     rows: Rows | None
-    has_trained: bool = False
+    weights: Snapshot | None  # as the call found them, in grad mode
+    has_gradient: bool = False
+
+    def has_trained(self) -> bool:
+        return self.weights is None or not np.array_equal(*self.weights.values(), *_weights(self.module).values())
 
 
 class Networks:
@@ -46,6 +50,7 @@ class Networks:
     def __init__(self, log: EventLog) -> None:
         self.log, self.is_inside = log, False
         self.waiting: list[Forward] = []
+        self.unspent: list[Forward] = []  # with a gradient that no step has used yet
 
     def hear(self, frame: FrameType) -> Ending | None:
         if self.is_inside or self.log.busy:
@@ -53,10 +58,11 @@ class Networks:
         module, *arguments = [*arguments_of(frame).values(), None]
         if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
             return None
-        if any(call.has_trained for call in self.waiting):
+        if any(call.has_gradient for call in self.waiting):
             self.settle()
         batch = next(iter(tables_in(arguments[:4], depth=3)), None)
-        self.waiting.append(call := Forward(module, users_lines(frame), self.log.rows(batch)))
+        weights = _weights(module) if torch.is_grad_enabled() else None
+        self.waiting.append(call := Forward(module, users_lines(frame), self.log.rows(batch), weights))
         self.is_inside = True
         return partial(self.returned, call)
 
@@ -64,18 +70,28 @@ class Networks:
         self.is_inside = False
         outputs = [output for output in tensors_in(result) if output.grad_fn is not None]
         for output in outputs:
-            output.register_hook(lambda _: setattr(call, "has_trained", True))
+            output.register_hook(lambda _: setattr(call, "has_gradient", True))
         if not outputs:
-            self.settle(only_last=not any(each.has_trained for each in self.waiting) and torch.is_grad_enabled())
+            self.settle(only_last=not any(each.has_gradient for each in self.waiting) and torch.is_grad_enabled())
 
     def settle(self, only_last: bool = False) -> None:
         "Log the calls that are waiting. A frozen part of a model leaves the others to their backward pass."
         calls = [self.waiting.pop()] if only_last else [self.waiting.pop(0) for _ in range(len(self.waiting))]
         for call in calls:
-            if call.has_trained:
-                _note_training(self.log, call)
-            elif (fit := self.log.fit_of(call.module)) is not None:
+            self.unspent += [call] if call.has_gradient else []
+            self.spend()
+            if not call.has_gradient and (fit := self.log.fit_of(call.module)) is not None:
                 note_scoring(self.log, fit, call.lines, call.rows, partial(_weights, call.module))
+
+    def spend(self) -> None:
+        "Log the calls that have trained. A module's later calls cannot have, if an earlier one has not."
+        calls, self.unspent, unchanged = self.unspent, [], set()
+        for call in calls:
+            if id(call.module) not in unchanged and call.has_trained():
+                _note_training(self.log, call)
+            else:
+                unchanged.add(id(call.module))
+                self.unspent.append(call)
 
 # %% ../../../nbs/analysis/scripts/networks.ipynb #6e2c891b
 def _note_training(log: EventLog, call: Forward) -> None:

@@ -57,6 +57,7 @@ class DataSource(NamedTuple):
     first_id: int
     length: int
     columns: list[Any]
+    key: Any = None  # equal for two readings of one file
 
 
 class Sources:
@@ -75,7 +76,7 @@ class Sources:
             return result
         data = Data(tables.get(None, tables))
         total = max((origin.first_id + origin.length for origin in self.origins), default=0)
-        origin = DataSource(name, total, data.length, data.names)
+        origin = DataSource(name, total, data.length, data.names, key)
         origin = origin._replace(first_id=self.known.setdefault((key or object(), data.length), origin).first_id)
         ids = origin.first_id + np.arange(data.length)
         if self.trial is not None and (mask := np.isin(ids, self.held)).any():
@@ -92,6 +93,8 @@ class Sources:
 def place_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     "The file or address that a reader was given."
     given = next(iter([*args, *kwargs.values()]), None)
+    if isinstance(given, np.lib.npyio.NpzFile):
+        given = getattr(given.zip, "filename", None)
     given = given if isinstance(given, (str, os.PathLike)) else getattr(given, "name", None)
     return os.fspath(given) if isinstance(given, (str, os.PathLike)) else None
 
@@ -103,4 +106,6 @@ def name_and_key(reader: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return reader, (reader, place, kwargs.get("subset"))
     if place is None:
         return reader, None
+    if reader == "__getitem__":  # of an .npz file
+        return f"{args[1]} in {os.path.basename(place)}"[:60], (os.path.abspath(place), args[1])
     return os.path.basename(place)[:60], (os.path.abspath(place), kwargs.get("sheet_name"), kwargs.get("key"))

@@ -19,6 +19,7 @@ import numpy as np
 from ..auditing.audits import Audit, earliest_line, later_ways
 from ..auditing.changes import WAYS, Trial
 from ..auditing.lines import lacks
+from ..auditing.parts import Array
 from ..auditing.snapshots import Snapshot
 from ..auditing.trials import Outcome, Ruling, TrialRun, Trials, decide
 from ..auditing.visits import Sightings, Variable
@@ -29,7 +30,9 @@ from tensorkit.analysis.scripts.questions import (
     holds_out,
     is_spoilt,
     origin_of,
+    positions_in,
     questions_in,
+    rows_to_change,
     wanted_for,
 )
 from .readers import DataSource
@@ -52,8 +55,7 @@ class ScriptTrials(Trials):
 
     subject, may_swap, most_runs = "the script", True, 99  # a run is never followed in advance
 
-    def __init__(self, server: Server, job: Job, first: RunRecord, question: Question) -> None:
-        held = np.union1d(question.held, question.held + question.first.fit.offset)
+    def __init__(self, server: Server, job: Job, first: RunRecord, question: Question, held: Array) -> None:
         is_one = len(first.origins) == 1
         names = [name if is_one else (origin.name, name) for origin in first.origins for name in origin.columns]
         super().__init__(held, names)
@@ -178,6 +180,21 @@ def judge_script(program: Program, args: list[str]) -> ScriptAudit:
     return report
 
 
+def _put(
+    server: Server, job: Job, first: RunRecord, question: Question, ways: list[str]
+) -> tuple[Ruling, ScriptTrials]:
+    sure, guessed = rows_to_change(question, first.origins)
+    trials = ScriptTrials(server, job, first, question, sure)
+    finding = decide(trials, ways)
+    if finding.verdict == "not_observed" and len(guessed):
+        wider = ScriptTrials(server, job, first, question, np.union1d(sure, guessed))
+        if decide(wider, ways[:2]).verdict == "violated":
+            names = " or ".join(dict.fromkeys(each.name for each in first.origins if len(positions_in(guessed, each))))
+            reason = f"a fit depends on rows of {names} that may be the held-out ones, read apart from them"
+            return Ruling("inconclusive", reason), trials
+    return finding, trials
+
+
 def _judge(server: Server, job: Job, first: RunRecord) -> ScriptAudit:
     for scoring in first.scorings:
         if len(shared := copied_across(scoring)) and scoring.grown_at is not None:
@@ -192,12 +209,16 @@ def _judge(server: Server, job: Job, first: RunRecord) -> ScriptAudit:
     for scoring in (each for each in first.scorings if is_spoilt(each, first.test_parts) and each.fit.key[0]):
         place = Line(*scoring.fit.key[0][0])
         reason = f"{_described(scoring.key, 'the test rows')} are among those of the fit at {place.where}"
+        if scoring.fit.is_guess:
+            doubt = f"{_described(scoring.key, 'the model')} is a copy, perhaps of the fit at {place.where}"
+            findings.append(Ruling("inconclusive", f"{doubt}, which has seen those rows"))
+            continue
         if not any(holds_out(each) and np.isin(scoring.ids, each.ids).all() for each in first.scorings):
             return ScriptAudit("violated", reason, first_line=_in_program(job.program, place, "the model"))
         findings.append(Ruling("inconclusive", f"{reason}; a last refit is no leak, but that score is too good"))
     for question in tried:
-        trials = ScriptTrials(server, job, first, question)
-        verdict, reason, leak = finding = decide(trials, [*WAYS][: MOST_TRIALS // len(tried)])
+        finding, trials = _put(server, job, first, question, [*WAYS][: MOST_TRIALS // len(tried)])
+        verdict, reason, leak = finding
         if leak is not None:
             line = _in_program(job.program, *_find_line(trials, leak, 9 - server.progress.done))
             return ScriptAudit(verdict, reason, trials=trials, leak=leak, first_line=line, held_out=held_out)

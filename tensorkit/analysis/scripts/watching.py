@@ -29,7 +29,7 @@ from ..auditing.parts import Array
 from ..auditing.snapshots import Snapshot
 from ..auditing.tracer import Ending, Hearer, Tracer
 from ..auditing.visits import RowFollower, Sightings
-from .backups import WRITERS, Backups, hear_event, hear_writer
+from .backups import WRITERS, Backups, hear_writer, protect, protected_environment
 from .events import FITS, SCORES, EventLog, Fitting, Key, Scoring, hear_fit, hear_score
 from .folds import VALIDATORS, Recorded, Splits
 from .networks import Networks
@@ -207,7 +207,8 @@ def run_job(folder: Path) -> None:
         faulthandler.dump_traceback_later(job.seconds, exit=True)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    sys.addaudithook(partial(hear_event, backups))
+    os.environ.update(protected_environment(backups, protect.__code__.co_filename))
+    protect(backups)
     watch, error = Watch(job, backups, finish), None
     try:
         with watch:

@@ -8,17 +8,19 @@ READY := $(VENV)/.ready-torch-$(TORCH)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-slow test-gpu test-site coverage bench docs preview lab hooks nb export lint fresh
+.PHONY: demo test own-copy test-slow test-gpu test-site coverage bench docs preview lab hooks nb export lint fresh
 
 demo: $(READY)
 	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
 
 # nbdev_test does not export, and notebooks import each other through the package.
 test: export
-	$(BIN)/nbdev_test
-	OMP_NUM_THREADS=1 $(BIN)/python .ci/own_copy.py
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m accelerator --second-device
+
+own-copy: export
+	OMP_NUM_THREADS=1 $(BIN)/python .ci/own_copy.py
 
 # One notebook: make nb NB=base/frames
 nb: export

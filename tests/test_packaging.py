@@ -29,7 +29,7 @@ def link_requirements(package, folder):
 def example(page):
     cells = json.loads((ROOT / "nbs" / page).read_text(encoding="utf-8"))["cells"]
     shown = [cell for cell in cells if cell["cell_type"] == "code" and not cell["source"][0].startswith("#|")]
-    printed = "".join(text for cell in shown for output in cell["outputs"] for text in output["text"])
+    printed = "".join(text for cell in shown for output in cell["outputs"] for text in output.get("text", ()))
     return "\n".join("".join(cell["source"]) for cell in shown), printed.strip()
 
 

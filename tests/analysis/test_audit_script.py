@@ -250,9 +250,10 @@ TWINS = {
         torch.save(model.state_dict(), "model.pt")
     """,
 }
-QUICK = ["scaler", "two files", "SMOTE", "torch"]
+QUICK = ["scaler", "torch"]
 
 
+@pytest.mark.slow
 def test_a_score_after_a_last_refit_is_a_doubt():
     r = audit_script(written(TWINS["scaler"].replace("x[:5]", "x_test").replace("x = StandardScaler()", "# ")))
     assert r.verdict == "inconclusive" and "a last refit is no leak" in r.reason

@@ -123,6 +123,7 @@ def test_a_scripted_model_can_be_probed():
     assert model.state_dict()["0.running_mean"].tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_one_rank_can_ask_about_a_distributed_model_and_training_goes_on(run_two_ranks):
     printed = run_two_ranks("""
         from tensorkit import dependencies

@@ -26,7 +26,9 @@ def reached(done):
     return {(row["model"], row["loader"], row["part"]) for row in done.report["reached"]}
 
 
-@pytest.mark.parametrize("script", [PLAIN, HUGGING_FACE, LIGHTNING], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "script", [PLAIN, HUGGING_FACE, pytest.param(LIGHTNING, marks=pytest.mark.slow)], ids=lambda path: path.stem
+)
 def test_syncs_names_the_marked_lines_and_no_others(command, script):
     done = command("syncs", "--json", script)
     assert done.returncode == 1, done.stderr
@@ -69,6 +71,7 @@ def test_a_score_that_is_read_between_epochs_is_a_doubt_until_it_is_allowed(comm
         pytest.param(["val_dataloader", LIGHTNING, "--early"], 3, "EarlyStopping", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_trainer_is_clean_unless_its_scores_steer_it(command, args, status, word):
     done = command("track", "--json", "--held-out", *args)
     names = ("model", "get_train_dataloader") if args[1] == HUGGING_FACE else ("Classifier", "train_dataloader")

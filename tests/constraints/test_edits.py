@@ -268,6 +268,7 @@ def test_data_parallels_replicas_train(monkeypatch):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch cannot shard over gloo")
+@pytest.mark.slow
 def test_both_fsdps(run_two_ranks):
     printed = run_two_ranks("""
         from torch.distributed.fsdp import FullyShardedDataParallel as First, fully_shard
@@ -436,7 +437,7 @@ class Life:
         constrain(unconstrain(self.model, "*"), "b*", Interval(self.lower, self.upper), method=self.method)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed % 4 == 0)) for seed in range(20)])
 @no_warning
 def test_random_lives(seed):
     rng = random.Random(seed)

@@ -289,6 +289,7 @@ def test_constraining_inside_from_pretrained(method, saved_under, tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch cannot shard over gloo")
+@pytest.mark.slow
 def test_fsdp(run_two_ranks):
     printed = run_two_ranks("""
         from torch.distributed.fsdp import fully_shard

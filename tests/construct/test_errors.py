@@ -173,6 +173,7 @@ def test_pinning_with_no_accelerator():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's address space limit")
+@pytest.mark.slow
 def test_the_limits_refuse_under_a_memory_cap(run_python):
     printed = run_python("""
         import itertools, resource

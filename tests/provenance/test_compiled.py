@@ -91,7 +91,7 @@ def train(build, form, backend, scope, label):
 
 @backends
 @pytest.mark.parametrize("form", ["module", "in place", "function", "step"])
-@pytest.mark.parametrize("build", [mlp, transformer, gpt2])
+@pytest.mark.parametrize("build", [mlp, *(pytest.param(each, marks=pytest.mark.slow) for each in (transformer, gpt2))])
 def test_training_under_each_form(build, form, backend):
     plain, expected, plain_counts = train(build, form, backend, contextlib.nullcontext, lambda x, _: x)
     for scope in (contextlib.nullcontext, tracking):

@@ -59,6 +59,7 @@ def test_what_cannot_be_seen_is_never_clean(x):
         t.check(x, "test")
 
 
+@pytest.mark.slow
 def test_escapes_take_memory_by_place():
     def kept(steps):
         with measuring() as memory, tracking() as t:

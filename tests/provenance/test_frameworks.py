@@ -116,6 +116,7 @@ def test_two_ranks_give_one_verdict(kind, run_two_ranks, tmp_path):
     assert printed == [f"{verdicts}\ncat\n['base', 'test', 'train']"] * 2
 
 
+@pytest.mark.slow
 def test_dtensors_and_a_rank_that_asks_alone(run_two_ranks):
     printed = run_two_ranks("""
         from torch.distributed.tensor import DTensor

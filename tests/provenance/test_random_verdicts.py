@@ -142,9 +142,10 @@ def run(seed, shift, folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_weights_that_move_with_the_data_are_never_clean(tmp_path):
+@pytest.mark.parametrize("programs", [PROGRAMS // 4, pytest.param(PROGRAMS, marks=pytest.mark.slow)])
+def test_weights_that_move_with_the_data_are_never_clean(programs, tmp_path):
     honest, dependent = [], []
-    for seed in range(PROGRAMS):
+    for seed in range(programs):
         (first, verdicts), (second, others) = (run(seed, shift, tmp_path) for shift in (0, 1))
         (honest if first == second else dependent).append(verdicts)
         assert first == second or "clean" not in itertools.chain(verdicts, others), seed
@@ -152,4 +153,4 @@ def test_weights_that_move_with_the_data_are_never_clean(tmp_path):
     print(
         f"{len(dependent)} dependent, {len(honest)} honest; clean: {shares[0]:.0%}, {shares[1]:.0%} with chosen=False"
     )
-    assert len(dependent) > PROGRAMS / 10 and shares[1] > max(shares[0], 0.4)
+    assert len(dependent) > programs / 10 and shares[1] > max(shares[0], 0.4)

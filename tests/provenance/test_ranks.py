@@ -65,6 +65,7 @@ def test_the_first_rank_writes_the_file(run_two_ranks, tmp_path):
     assert printed == ["[0, 1] clean\nunknown\n['far', 'test']\nrefused"] * 2
 
 
+@pytest.mark.slow
 def test_the_first_fsdp_is_refused_until_its_parameters_are_whole(run_two_ranks, tmp_path):
     printed = run_two_ranks(f"""
         from torch.distributed.fsdp import FullyShardedDataParallel

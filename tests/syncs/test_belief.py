@@ -121,6 +121,7 @@ def test_a_lazy_module(pretend_gpu):
 
 
 @either_way
+@pytest.mark.slow
 def test_from_pretrained(pretend_gpu, run_python):
     printed = run_python(f"""
         import torch, transformers, tensorkit

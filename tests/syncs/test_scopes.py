@@ -178,6 +178,7 @@ def test_other_ways_to_run_a_function_still_work():
         assert [s.op for s in found] == ["item"]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     model, x = nn.Linear(4, 3), torch.randn(8, 4)
     optimiser = torch.optim.Adam(model.parameters())

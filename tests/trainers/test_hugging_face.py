@@ -72,7 +72,10 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "inductor")) for n in SETTINGS])
+LONG = ("inductor", "compiled")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LONG)) for n in SETTINGS])
 def test_settings_that_people_use(name, tmp_path):
     torch.compiler.reset()
     trainer, run = tracked_twin(lambda folder: new_trainer(folder, **SETTINGS[name]), tmp_path, by="id")
@@ -150,6 +153,7 @@ def test_an_evaluation_loader_that_the_user_takes_is_labelled(tmp_path):
 HERE = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); from test_hugging_face import *"
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_resumed(tmp_path, run_python):
     run_python(f"""
         {HERE}
@@ -173,6 +177,7 @@ def test_a_run_that_is_killed_and_resumed(tmp_path, run_python):
     assert run.check("evaluation").verdict == "unknown" and read_provenance(tmp_path / "other" / "checkpoint-4").doubts
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, run_two_ranks):
     printed = run_two_ranks(f"""
         {HERE}

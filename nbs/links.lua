@@ -8,7 +8,17 @@ local function is_made_by_nbdev(link)
   return #link.content == 1 and link.content[1].t == "Code" and link.target:match("%.html#")
 end
 
+-- nbdev also links a name that is the text of a link already, which would show as raw Markdown.
+local function is_linked_twice(link)
+  local last = link.content[#link.content]
+  return #link.content == 3 and link.content[2].t == "Code" and last.t == "Str" and last.text:match("^%]%(")
+end
+
 function Link(link)
+  if is_linked_twice(link) then
+    link.content = {link.content[2]}
+    return link
+  end
   if is_made_by_nbdev(link) and not public:find('"' .. link.content[1].text:match("^[%w_]*") .. '"', 1, true) then
     return link.content
   end

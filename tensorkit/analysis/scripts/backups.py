@@ -12,7 +12,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 import threading
 import time
 from functools import partial
@@ -46,8 +45,8 @@ class Backups:
             is_done = not self.paths.isdisjoint([each, *each.parents]) or each.is_relative_to(self.folder.parent)
             is_plain = each.is_symlink() or each.is_file() or not each.exists() or (whole_folder and each.is_dir())
             if is_plain and not (is_done or _is_scratch(each)):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                entry = Path(tempfile.mkdtemp(dir=self.folder))
+                entry = self.folder / os.urandom(8).hex()  # `tempfile` may be the writer, with its lock held
+                entry.mkdir(parents=True)
                 _copy(each, entry / "old")
                 (entry / "name").write_bytes(os.fsencode(each))
                 # Last, so that half a copy is never put back, and the first to be finished predates every write.

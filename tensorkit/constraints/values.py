@@ -90,19 +90,6 @@ def _before_edit(func: Any, args: Sequence[Any], target: Tensor, source: ValueSo
                 " edit the model, do it under torch.no_grad(); if not, write it out of place, as in v = v + 1"
             )
 
-# %% ../../nbs/constraints/values.ipynb #d8751368
-def _sets_training(func: Any, args: Sequence[Any]) -> bool:
-    is_setter = getattr(func, "__self__", None) is Tensor.requires_grad and len(args) == 2
-    if not (is_setter or func is Tensor.requires_grad_) or "tensorkit_detached" in vars(args[0]):
-        return False
-    return (source := source_of(args[0])) is not None and not source.is_retired
-
-
-def _set_training(value: Any, requires_grad: bool = True) -> Any:
-    value.tensorkit_source.raw.requires_grad_(requires_grad)
-    with subclasses_off():
-        return value.requires_grad_(requires_grad) if value.is_leaf or requires_grad else value.detach_()
-
 # %% ../../nbs/constraints/values.ipynb #d51b9a34
 def _run(func: Any, types: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     others = tuple(cls for cls in types if cls is not Tensor and not issubclass(cls, Value))
@@ -133,8 +120,6 @@ def _follow(cls: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: d
     if torch.compiler.is_compiling():
         with subclasses_off():
             return func(*args, **kwargs)
-    if _sets_training(func, args):
-        return _set_training(*args, **kwargs)
     for target in _targets(func, args, kwargs):
         if (source := source_of(target)) is not None:
             _before_edit(func, args, target, source)
@@ -237,9 +222,20 @@ def _become_parameter(self: Tensor, flag: bool) -> None:
     else:
         vars(self)[IS_PARAMETER] = flag
 
+# %% ../../nbs/constraints/values.ipynb #a53e862f
+def _set_requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor:
+    source = source_of(self)
+    if source is not None and not source.is_retired and "tensorkit_detached" not in vars(self):
+        source.raw.requires_grad_(requires_grad)
+        if not self.is_leaf:  # it keeps the graph that it has
+            return self
+    return Tensor.requires_grad_(self, requires_grad)
+
 # %% ../../nbs/constraints/values.ipynb #92d3dfa2
 for _name in filter(_is_in_place, dir(Tensor)):
     if not _name.startswith("_") or _name.endswith("__"):
         setattr(Value, _name, _editing(_name))
 setattr(Value, "data", property(Tensor.detach, _set_data))  # noqa: B010
+setattr(Value, "requires_grad_", _set_requires_grad)  # noqa: B010
+setattr(Value, "requires_grad", property(vars(Tensor.__base__)["requires_grad"].__get__, _set_requires_grad))  # noqa: B010
 setattr(Value, IS_PARAMETER, property(lambda self: vars(self).get(IS_PARAMETER, False), _become_parameter))

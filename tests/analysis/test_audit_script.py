@@ -210,7 +210,8 @@ TWINS = {
         x, y, x_test, y_test = (np.load(f"{name}.npy") for name in ("x_train", "y_train", "x_test", "y_test"))
         mean = np.concatenate([y, y_test]).mean()  # hidden
         mean = y.mean()  # fair
-        Ridge().fit(x, y - mean).score(x_test, y_test - mean)  # both
+        y = y - mean  # both
+        Ridge().fit(x, y).score(x_test, y_test - mean)
     """,
     "four files, test first": """
         x_test, y_test, x, y = (np.load(f"{name}.npy") for name in ("x_test", "y_test", "x_train", "y_train"))

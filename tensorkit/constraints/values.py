@@ -237,5 +237,6 @@ for _name in filter(_is_in_place, dir(Tensor)):
         setattr(Value, _name, _editing(_name))
 setattr(Value, "data", property(Tensor.detach, _set_data))  # noqa: B010
 setattr(Value, "requires_grad_", _set_requires_grad)  # noqa: B010
-setattr(Value, "requires_grad", property(vars(Tensor.__base__)["requires_grad"].__get__, _set_requires_grad))  # noqa: B010
+_flag: Any = Tensor.requires_grad
+setattr(Value, "requires_grad", property(_flag.__get__, _set_requires_grad))  # type: ignore[arg-type]  # noqa: B010
 setattr(Value, IS_PARAMETER, property(lambda self: vars(self).get(IS_PARAMETER, False), _become_parameter))

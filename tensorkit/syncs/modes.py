@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..base import torch_internals
-from ..base.autograd import ENGINES, backward_heard
+from ..base.autograd import ENGINES
 from ..base.scopes import ScopeMode
 from ..base.tensors import find_tensors, storage_of
 from ..base.torch_internals import never_compile

@@ -9,13 +9,11 @@ __all__ = ['Invocation', 'type_name', 'is_pretend', 'for_the_cpu', 'start_preten
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.patches import Patch
 from ..base.torch_internals import FETCH_BATCH
 from .answers import has_cuda, has_own_accelerator
 

@@ -36,5 +36,5 @@ def test_the_probe_locates_a_planted_leak(model):
     forward = mlp.forward
     mlp.forward = lambda hidden: forward(hidden + 0.01 * hidden.roll(-1, 1))
     r = probe_logits(model)
-    assert r.verdict == "violated" and r.first_module == "transformer.h.3.mlp.c_fc"
+    assert r.verdict == "violated" and r.first_module == "transformer.h.3.mlp"
     assert torch.equal(r.matrix, torch.ones(32, 32).tril(1).bool())

@@ -127,7 +127,7 @@ class Constrained(HookedModule):
 
     unconstrained_class: ClassVar[type[nn.Module]]
     constrained_names: ClassVar[tuple[str, ...]]
-    tensorkit_loans: ClassVar[dict[str, tuple[Tensor, Tensor]]] = {}  # an instance has its own during a loan
+    tensorkit_loans: ClassVar[Any] = ()  # an instance has a dict during a loan; torch 2.6 cannot compile one here
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         "`type(model)(...)` makes a new model, which has no constraint."

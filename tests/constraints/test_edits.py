@@ -187,7 +187,8 @@ def test_other_subclasses_and_the_compiler_take_a_value_as_a_tensor():
 
     model, other = line(Interval(0, 9)), torch.ones(2).as_subclass(Other)
     assert type(model.bias + other) is type(other * model.bias) is Other and type(model.bias + 1) is torch.Tensor
-    assert_close(torch.compile(lambda v: v[:1] * 2, backend="aot_eager", fullgraph=True)(model.bias), torch.ones(1))
+    double = torch.compile(lambda v: v[:1] * 2, backend="aot_eager", fullgraph=torch.__version__ >= "2.7")
+    assert_close(double(model.bias), torch.ones(1))
 
 
 @methods

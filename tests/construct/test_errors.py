@@ -117,7 +117,7 @@ ACCEPTED = [
     (pa.chunked_array([[None], [1.5]], pa.float32()), None, [NAN, 1.5]),
     (pa.array([None, [1.0, 2.0]], pa.list_(pa.float64(), 2)), None, [[NAN, NAN], [1, 2]]),
     (pa.table({"a": pa.nulls(1), "b": [1.0]}), None, [[NAN, 1]]),
-    (nested(64), None, nested(64)),
+    (DEEPEST := nested(64 if np.__version__ >= "2" else 32), None, DEEPEST),
 ]
 
 

@@ -78,6 +78,7 @@ def test_cuda_as_the_default_device(how, monkeypatch):
                 layer = nn.Linear(2, 2)
             finally:
                 torch.set_default_device(None)
+                vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # torch 2.6 cannot read its own None
         torch.ones(()).item()
         layer.bias.tolist()
     assert [sync.op for sync in found] == ["tolist"]

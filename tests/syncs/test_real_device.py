@@ -101,7 +101,8 @@ def test_a_rule_in_a_backward_pass_does_not_hide_the_debug_modes_findings(device
     x.register_hook(unknown_sync)
     with find_syncs() as found:
         loss.backward()
-    assert sorted((sync.op.split()[0], sync.count) for sync in found) == [("index_put", 1), ("peek", 1), ("to_copy", 2)]
+    counts = {sync.op.split()[0]: sync.count for sync in found}
+    assert counts == {"index_put": 1, "peek": 1, "to_copy": 2, "backward": 1}  # torch warns of the copies at the end
 
 
 @pytest.mark.parametrize("has_rule", [False, True])
@@ -118,6 +119,7 @@ def test_a_warning_that_comes_when_the_backward_pass_returns(device, debug_mode,
 def test_a_macs_gpu_takes_over_once_it_is_used(device, monkeypatch):
     x = torch.ones(2, device=device)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)  # it would ask the real MPS
     with find_syncs() as found:
         torch.ones(()).item()
         assert len(found) == 1

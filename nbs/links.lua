@@ -23,7 +23,7 @@ function Link(link)
     return link.content
   end
   -- The site has no public address, so in the README a link to a page leads to its notebook.
-  local page = link.target:match("^%.?/([^#]+)%.html") or link.target:match("^%.?/([^#]+)%.ipynb")
+  local page = link.target:match("^%.?/?([%w_/]+)%.html") or link.target:match("^%.?/?([%w_/]+)%.ipynb")
   if page and quarto.doc.is_format("gfm") then
     link.target = "nbs/" .. page .. ".ipynb"
     return link

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,11 @@ def example(page):
     shown = [cell for cell in cells if cell["cell_type"] == "code" and not cell["source"][0].startswith("#|")]
     printed = "".join(text for cell in shown for output in cell["outputs"] for text in output.get("text", ()))
     return "\n".join("".join(cell["source"]) for cell in shown), printed.strip()
+
+
+def test_each_link_in_the_readme_leads_to_a_file():
+    targets = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 
 def test_a_wheel_from_the_sdist_runs_the_readme_example_the_tour_and_the_command(tmp_path, run_python):

@@ -152,7 +152,14 @@ STEPS = {  # with the columns that leak, where that does not depend on the value
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
+@pytest.mark.parametrize(
+    "step",
+    [
+        pytest.param(step, marks=[pytest.mark.slow] * (step in (best_epoch, best_setting, clusters, pca)))
+        for step in STEPS
+    ],
+    ids=lambda step: step.__name__,
+)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_a_leak_is_caught_and_its_twin_is_cleared(step, seed):
     np.random.seed(seed), torch.manual_seed(seed)

@@ -251,7 +251,7 @@ TWINS = {
         torch.save(model.state_dict(), "model.pt")
     """,
 }
-QUICK = ["scaler", "torch"]
+QUICK = ["scaler"]
 
 
 @pytest.mark.slow
@@ -405,6 +405,7 @@ def is_running(pid):
     return done.stdout.strip()[:1] not in ("", "Z")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_every_process_and_puts_files_back(tmp_path):
     body = """
         import os, subprocess, time

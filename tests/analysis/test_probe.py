@@ -216,6 +216,7 @@ def test_an_ill_conditioned_solve_raises_no_alarm(seeds):
     assert verdicts(cancelling, seeds) == {"not_observed"}
 
 
+@pytest.mark.slow
 def test_nor_does_one_that_cannot_be_widened():
     def in_numpy(seed):
         cancel, x = cancelling(seed)

@@ -79,6 +79,7 @@ def test_a_failure_keeps_its_traceback_and_what_was_found(command):
     assert done.stderr.count("File ") == 1 and "ZeroDivisionError" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_loop_without_syncs_passes_and_is_stopped(command):
     script = LOOP + "while True:\n    try: train(train_set)\n    except Exception: pass"
     done = command("syncs", "--json", "--steps", "6", "train.py", script=script)
@@ -148,7 +149,7 @@ TRACKED = {
 
 
 @pytest.mark.parametrize(
-    "case", [name if at % 4 == 2 else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(TRACKED)]
+    "case", [name if at in (2, 6) else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(TRACKED)]
 )
 def test_track_is_never_falsely_clean_and_accuses_no_honest_script(command, case):
     ending, name, status = TRACKED[case]
@@ -156,6 +157,7 @@ def test_track_is_never_falsely_clean_and_accuses_no_honest_script(command, case
     assert done.returncode == status and done.report["ok"] == (status == 0), done.report["reason"]
 
 
+@pytest.mark.slow
 def test_audit_gives_the_line_of_a_leak_in_a_notebook(command):
     code = """
     from sklearn import datasets, linear_model, model_selection

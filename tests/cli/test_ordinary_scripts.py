@@ -27,7 +27,9 @@ def reached(done):
 
 
 @pytest.mark.parametrize(
-    "script", [PLAIN, HUGGING_FACE, pytest.param(LIGHTNING, marks=pytest.mark.slow)], ids=lambda path: path.stem
+    "script",
+    [PLAIN, *(pytest.param(path, marks=pytest.mark.slow) for path in (HUGGING_FACE, LIGHTNING))],
+    ids=lambda path: path.stem,
 )
 def test_syncs_names_the_marked_lines_and_no_others(command, script):
     done = command("syncs", "--json", script)
@@ -39,6 +41,7 @@ def test_syncs_names_the_marked_lines_and_no_others(command, script):
         assert "has_len_all_ranks" not in row["remedy"]  # Lightning's set-up
 
 
+@pytest.mark.slow
 def test_an_honest_loop_is_clean_and_its_checkpoint_needs_no_tensorkit(command):
     done = command("track", "--json", "--held-out", "val_loader", PLAIN)
     assert (done.returncode, reached(done)) == (0, {("model", "train_loader", "parameters")})

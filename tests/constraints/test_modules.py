@@ -261,6 +261,7 @@ def test_functional_call_can_replace_the_bounds():
     assert torch.func.functional_call(scale(Interval(0, 1)), replaced, torch.ones(2)) == 4
 
 
+@pytest.mark.slow
 def test_two_ddp_ranks(run_two_ranks):
     printed = run_two_ranks("""
         import copy

@@ -134,6 +134,7 @@ def test_just_the_inputs_that_are_written_get_labels(name, mode, scope):
 
 
 @scopes
+@pytest.mark.slow
 def test_a_compiled_optimiser_and_a_checkpoint(scope):
     model, batch, _ = mlp()
     optimiser = torch.optim.Adam(model.parameters(), foreach=True)

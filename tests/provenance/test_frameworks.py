@@ -81,6 +81,7 @@ WRAP = {
 
 
 @pytest.mark.parametrize("kind", WRAP)
+@pytest.mark.slow
 def test_two_ranks_give_one_verdict(kind, run_two_ranks, tmp_path):
     if kind == "FSDP2" and torch.__version__ < "2.8":
         pytest.skip("this torch cannot shard over gloo")

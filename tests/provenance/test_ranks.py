@@ -35,6 +35,7 @@ def test_a_dead_attempt_is_not_heard():
         assert meet([store] * 3, [attempt] * 3) == [dict.fromkeys(range(3), attempt)] * 3
 
 
+@pytest.mark.slow
 def test_the_first_rank_writes_the_file(run_two_ranks, tmp_path):
     printed = run_two_ranks(f"""
         import warnings

@@ -194,7 +194,7 @@ def _put(
             return Ruling("inconclusive", reason), trials
     return finding, trials
 
-
+# %% ../../../nbs/analysis/scripts/verdicts.ipynb #53091c47
 def _judge(server: Server, job: Job, first: RunRecord) -> ScriptAudit:
     for scoring in first.scorings:
         if len(shared := copied_across(scoring)) and scoring.grown_at is not None:

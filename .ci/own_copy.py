@@ -13,10 +13,29 @@ from run_notebook import CellError, directives_of, run_cells
 
 NOTEBOOKS = Path("nbs").resolve()
 
+IN_A_FORK = "its example runs it in a fork"
+
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
     "analysis/scripts/watching": {"run_job": "ends its process", "run_job.finish": "ends its process"},
-    "analysis/scripts/backups": {"protect": "cannot be undone", "protect.hear_call": "cannot be undone"},
+    "base/isolation": {"launch": "runs in another process"},
+    "base/processes": dict.fromkeys(
+        ["adopt_orphans", "end_children", "fork_under_guard", "fork_under_guard.send", "fork_under_guard.look"],
+        IN_A_FORK,
+    ),
+    "base/overlay": dict.fromkeys(
+        [
+            *("_mount", "_leave_real_mounts", "_lay_over", "_show_read_only", "_switch_to_view", "Overlay.enter"),
+            *(
+                f"View.{name}"
+                for name in ("__init__", "at", "share", "cover", "entries", "cover_file", "cover_shared_memory")
+            ),
+        ],
+        IN_A_FORK,
+    ),
+    "base/file_hooks": dict.fromkeys(
+        ["hook_overlay", "hook_copy", "hook_copy.with_real_path", "hook_copy.with_guards"], "cannot be undone"
+    ),
     "analysis/scripts/server": {"serve": "runs in another process"},
     "constraints/interface": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
     "constraints/numbers": {"replicated_like": "needs the other ranks of a job"},

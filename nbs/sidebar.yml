@@ -59,6 +59,12 @@ website:
               - base/display.ipynb
               - base/optional.ipynb
               - base/programs.ipynb
+              - base/isolation.ipynb
+              - base/scratch.ipynb
+              - base/overlay.ipynb
+              - base/folder_copy.ipynb
+              - base/file_hooks.ipynb
+              - base/processes.ipynb
           - section: Tensors
             contents:
               - construct/stages.ipynb
@@ -175,7 +181,6 @@ website:
               - analysis/auditing/trials.ipynb
               - analysis/auditing/audits.ipynb
               - analysis/auditing/functions.ipynb
-              - analysis/scripts/backups.ipynb
               - analysis/scripts/readers.ipynb
               - analysis/scripts/events.ipynb
               - analysis/scripts/folds.ipynb

@@ -20,12 +20,12 @@ from ..base.programs import read_program
 def audit_script(
     path: str | os.PathLike[str],  # A `.py` script or an `.ipynb` notebook
     *args: str | os.PathLike[str],  # Its command-line arguments
-) -> ScriptAudit:  # A report with `verdict`, `reason`, `first_line`, `columns`, `held_out` and `skipped`
+) -> ScriptAudit:  # A report with `verdict`, `reason`, `first_line`, `columns`, `held_out`, `skipped` and `discarded`
     """Run a script or a notebook several times, and find out whether its models learn from rows that it scores them on.
 
-    The file runs as it is, in other processes, and the files that it writes are put back. Raises `RuntimeError` with
-    the script's own traceback if it fails on its real data, `OSError` if it cannot be read, and `ValueError` if a
-    notebook is not one.
+    The file runs as it is, in other processes, and what it writes is discarded. Raises `RuntimeError` with the
+    script's own traceback if it fails on its real data, and `OSError` if it cannot be read or the temporary folder is
+    full. Raises `ValueError` if a notebook is not one, or if the working folder must be copied and is too large.
 
     Example:
         from pathlib import Path

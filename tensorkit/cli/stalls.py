@@ -17,9 +17,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..base.frames import is_installed, torch_callers
 from ..base.patches import Patch
-from ..base.reports import Report
 from ..base.torch_internals import CONVERT_MODULE
-from .running import Watcher
+from .running import Watcher, WatchReport
 from ..syncs.findings import CHECKPOINTS, Finding
 from ..syncs.opening import as_guest, sync_scope
 from ..syncs.scopes import Sync, Syncs
@@ -33,7 +32,7 @@ class SingleSyncs(Syncs):
 
 
 @dataclass(repr=False, eq=False)
-class SyncReport(Report):
+class SyncReport(WatchReport):
     "Its verdict is 'found', 'not_observed' or 'unknown'."
 
     syncs: Syncs

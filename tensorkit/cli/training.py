@@ -21,18 +21,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.frames import Line, users_frames
 from ..base.patches import Patch
-from ..base.reports import Report
 from .excuses import ScriptScope, saved_plain
 from .loaders import Labeller, Loaders, labels_named, loaders_labelled
 from .models import Reaches, TrainedModel, TrainedModels, note_reaches
 from .overlap import shared_count
-from .running import Watcher
+from .running import Watcher, WatchReport
 from ..provenance.state.holders import all_labels, holdings
 from ..trainers.runs import without_metrics
 
 # %% ../../nbs/cli/training.ipynb #908f6385
 @dataclass(repr=False, eq=False)
-class TrackReport(Report):
+class TrackReport(WatchReport):
     "Its verdict is 'tainted', 'unknown' or 'clean', or 'listed' if no loader was held out."
 
     loaders: Loaders

@@ -2,11 +2,7 @@
 
 import json
 import os
-import signal
-import subprocess
-import sys
 import textwrap
-import time
 
 import numpy as np
 import pandas as pd
@@ -338,7 +334,7 @@ def test_a_guess_neither_accuses_nor_clears(name):
 
 
 @pytest.mark.slow
-def test_what_threads_and_workers_write_is_put_back(tmp_path):
+def test_what_threads_and_workers_write_is_seen_by_the_script_alone(tmp_path):
     body = """
         import threading, joblib, torch
         thread = threading.Thread(target=torch.save, args=(torch.ones(1), "train.csv"))
@@ -398,29 +394,3 @@ def test_bad_input():
     os.rename("people.csv", "people.ipynb")
     with pytest.raises(ValueError, match="not a notebook"):
         audit_script("people.ipynb")
-
-
-def is_running(pid):
-    done = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True)
-    return done.stdout.strip()[:1] not in ("", "Z")
-
-
-@pytest.mark.slow
-def test_ctrl_c_ends_every_process_and_puts_files_back(tmp_path):
-    body = """
-        import os, subprocess, time
-        open("people.csv", "w").write("lost")
-        helper = subprocess.Popen(["sleep", "600"])
-        open("pids", "w").write(f"{os.getppid()} {os.getpid()} {helper.pid}.")
-        time.sleep(600)
-    """
-    before, pids = (tmp_path / "people.csv").read_bytes(), tmp_path / "pids"
-    code = "import signal, tensorkit; signal.signal(2, signal.default_int_handler); "
-    command = [sys.executable, "-c", f"{code}tensorkit.audit_script({written(body, imports='')!r})"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as caller:
-        while not (pids.exists() and (text := pids.read_text()).endswith(".")):
-            assert caller.poll() is None
-            time.sleep(0.05)
-        caller.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in caller.communicate(timeout=60)[1]
-    assert not any(map(is_running, text[:-1].split())) and (tmp_path / "people.csv").read_bytes() == before

@@ -10,21 +10,21 @@ import ast
 import importlib.util
 import os
 import pickle
-import shutil
-import signal
 import subprocess
 import sys
-import tempfile
-from contextlib import nullcontext, suppress
+import traceback
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..reports import Progress
-from .backups import restore
 from .watching import Job, RunRecord, run_job
 from ...base.frames import is_installed
+from ...base.isolation import explained, is_out_of_space, isolated, keep_first_downloads, started
+from ...base.processes import adopt_orphans, end_children
 from ...base.programs import Program
+from ...base.scratch import Scratch, no_space
 from ...base.switches import eager
 
 # %% ../../../nbs/analysis/scripts/server.ipynb #bb56c9d0
@@ -47,74 +47,95 @@ def installed_imports(program: Program) -> list[str]:
     return [name for name in dict.fromkeys(names) if is_library(name.partition(".")[0])]
 
 # %% ../../../nbs/analysis/scripts/server.ipynb #5f674f17
-def serve(folder: Path, forks: bool) -> None:
+def serve(scratch: Scratch, program: Program, forks: bool) -> None:
     requests, replies = os.fdopen(os.dup(0)), os.dup(1)
     for stream in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-    names = installed_imports(pickle.loads((folder / "job").read_bytes()).program) if forks else []
+    if not forks:
+        return run_job(scratch)
+    names = installed_imports(program)
     with eager if any(name.startswith("torch") for name in names) else nullcontext():
         pass  # this imports the compiler, as the first optimiser of every run would
     for name in names:
         with suppress(Exception):  # the script will meet the error itself
             importlib.import_module(name)
-    while requests.readline():
-        if not forks or not (child := os.fork()):
-            os.close(replies) if forks else None
+    scratch.keep_as_start()
+    adopt_orphans()
+    while os.write(replies, b"\n") and requests.readline():
+        if not (child := os.fork()):
             try:
-                run_job(folder)
+                os.close(replies)
+                scratch.begin()
+                run_job(scratch)
+            except BaseException:
+                traceback.print_exc()
             finally:
                 os._exit(1)
         os.waitpid(child, 0)
-        restore(folder / "backups")
-        os.write(replies, b"\n")
+        end_children()
 
 # %% ../../../nbs/analysis/scripts/server.ipynb #d43af521
 FORKS = sys.platform == "linux"
 _SETTINGS = {"MPLBACKEND": "Agg", "PLOTLY_RENDERER": "json", "BROWSER": "true", "PYTHONHASHSEED": "0"}
 
 
-def _start(folder: Path) -> "subprocess.Popen[bytes]":
-    home = Path(str(sys.modules["tensorkit"].__file__)).parent.parent
-    code = f"import sys, pathlib; sys.path[0] = {str(home)!r}; from tensorkit.analysis.scripts.server import serve; "
-    command = [sys.executable, "-c", f"{code}serve(pathlib.Path({str(folder)!r}), {FORKS})"]
-    with open(folder / "stderr", "ab") as errors:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-        return subprocess.Popen(command, bufsize=0, env=os.environ | _SETTINGS, start_new_session=True, **pipes)
+class Server(ExitStack):
+    "A block in which a program's jobs are run, one at a time. It can be entered again."
 
+    def __init__(self, program: Program, args: list[str]) -> None:
+        super().__init__()
+        self.program, self.args, self.cwd = program, args, Path.cwd()
+        self.process: Any = None
 
-class Server:
-    "A block in which jobs are run, one at a time."
-
-    def __init__(self) -> None:
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> None:
-        self.folder, self.progress = Path(tempfile.mkdtemp(prefix="tensorkit-")).resolve(), Progress("audit", "runs")
-
-    def run(self, job: Job) -> RunRecord:
-        record, errors = self.folder / "record", self.folder / "stderr"
-        (self.folder / "job").write_bytes(pickle.dumps(job))
-        record.unlink(missing_ok=True)
-        errors.write_bytes(b"")
-        process: Any = self.process or _start(self.folder)
-        self.process = process
-        process.stdin.write(b"\n")
-        if not process.stdout.readline():
-            self._stop()
-        self.progress.step()
-        said = errors.read_text(errors="replace")[-2000:]
-        found = pickle.loads(record.read_bytes()) if record.exists() else RunRecord(error="The process ended early")
-        is_unexplained = found.error is not None and found.error.startswith(("SystemExit", "The process"))
-        return replace(found, error=f"{said}{found.error}") if is_unexplained else found
+    def __enter__(self) -> "Server":
+        self.scratch = self.enter_context(isolated(self.program, self.args, self.cwd))
+        self.progress, self.serving = self.enter_context(Progress("audit", "runs")), self.enter_context(ExitStack())
+        self.callback(self._stop)
+        return self
 
     def _stop(self) -> None:
-        if self.process is not None:
-            with self.process, suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self.process.kill()
+        self.serving.close()
         self.process = None
-        restore(self.folder / "backups")
 
-    def __exit__(self, *error: object) -> None:
-        self._stop()  # if that raises, the folder stays, and the copies with it
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.progress.__exit__()
+    def _start(self) -> None:
+        "Returns when the server is ready for a run. One that does not fork has then done it."
+        with (self.scratch.folder / "stderr").open("ab") as errors:
+            pipes: dict[str, Any] = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": errors,
+                "bufsize": 0,
+            }
+            function = "tensorkit.analysis.scripts.server.serve"
+            self.process = self.serving.enter_context(
+                started(self.scratch, function, self.program, FORKS, forks=FORKS, settings=_SETTINGS, **pipes)
+            )
+        self._wait()
+
+    def _wait(self) -> None:
+        "Until the run is over, and then make the files fresh for the next."
+        if not self.process.stdout.readline():
+            self._stop()
+        self.is_full = is_out_of_space(self.scratch, "")
+        keep_first_downloads(self.scratch)
+        self.scratch.reset()
+
+    def run(self, job: Job) -> RunRecord:
+        record, errors = self.scratch.folder / "record", self.scratch.folder / "stderr"
+        (self.scratch.folder / "job").write_bytes(pickle.dumps(job))
+        record.unlink(missing_ok=True)
+        errors.write_bytes(b"")
+        if self.process is None:
+            self._start()
+        if self.process is not None:
+            self.process.stdin.write(b"\n")
+            self._wait()
+        self.progress.step()
+        found = pickle.loads(record.read_bytes()) if record.exists() else RunRecord(error="The process ended early")
+        if found.error is None:
+            return found
+        is_unexplained = found.error.startswith(("SystemExit", "The process"))
+        error = (errors.read_text(errors="replace")[-2000:] if is_unexplained else "") + found.error
+        if self.is_full or is_out_of_space(self.scratch, error):  # no fault of the changed rows
+            raise no_space(self.scratch.folder)
+        return replace(found, error=explained(self.scratch, error) if job.trial is None else error)

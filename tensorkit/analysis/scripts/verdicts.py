@@ -40,6 +40,7 @@ from .server import Server
 from .watching import Job, RunRecord
 from ...base.frames import Line
 from ...base.programs import Program
+from ...base.reports import RunReport
 
 # %% ../../../nbs/analysis/scripts/verdicts.ipynb #8b58e4ea
 def _described(key: Key, name: str) -> str:
@@ -125,7 +126,7 @@ def _in_program(program: Program, line: Line, variable: str) -> ScriptLine:
 
 
 @dataclass(repr=False, eq=False)
-class ScriptAudit(Audit):
+class ScriptAudit(Audit, RunReport):
     "What `audit_script` saw."
 
     first_line: ScriptLine | None = None
@@ -169,14 +170,14 @@ def _find_line(trials: ScriptTrials, leak: Outcome, spare_runs: int) -> tuple[Li
 
 
 def judge_script(program: Program, args: list[str]) -> ScriptAudit:
-    server, job, start = Server(), Job(program, args), time.monotonic()
+    server, job, start = Server(program, args), Job(program, args), time.monotonic()
     with server:
         first = server.run(job)
         if first.error is not None:
             raise RuntimeError(f"{program.path.name} fails on its real data:\n{first.error.rstrip()}")
         job.seconds = 60 + 20 * (time.monotonic() - start)
         report = _judge(server, job, first)
-    report.skipped = program.skipped
+    report.skipped, report.discarded = program.skipped, first.discarded
     return report
 
 

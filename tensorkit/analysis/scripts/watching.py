@@ -13,10 +13,9 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -29,13 +28,14 @@ from ..auditing.parts import Array
 from ..auditing.snapshots import Snapshot
 from ..auditing.tracer import Ending, Hearer, Tracer
 from ..auditing.visits import RowFollower, Sightings
-from .backups import WRITERS, Backups, hear_writer, protect, protected_environment
 from .events import FITS, SCORES, EventLog, Fitting, Key, Scoring, hear_fit, hear_score
 from .folds import VALIDATORS, Recorded, Splits
 from .networks import Networks
 from .readers import DataSource, Sources, name_and_key, place_of
+from ...base.isolation import exec_isolated
 from ...base.patches import Patch
-from ...base.programs import Program, exec_program, own_traceback
+from ...base.programs import Program, own_traceback
+from ...base.scratch import Scratch
 
 # %% ../../../nbs/analysis/scripts/watching.ipynb #92cd2e3f
 @dataclass
@@ -62,6 +62,7 @@ class RunRecord:
     has_changed: bool = True
     error: str | None = None  # a traceback
     test_parts: list[Array] = field(default_factory=list)
+    discarded: list[str] = field(default_factory=list)
 
 # %% ../../../nbs/analysis/scripts/watching.ipynb #27b7ce03
 _watch: list["Watch"] = []
@@ -129,9 +130,9 @@ _BY_LIBRARY = {
 class Watch(ExitStack):
     "A block in which a script is watched. `on_done` is called once all wanted events have been seen."
 
-    def __init__(self, job: Job, backups: Backups, on_done: Callable[[], None]) -> None:
+    def __init__(self, job: Job, scratch: Scratch, on_done: Callable[[], None]) -> None:
         super().__init__()
-        self.job, self.backups, self.on_done, self.missing = job, backups, on_done, set(job.wanted)
+        self.job, self.scratch, self.on_done, self.missing = job, scratch, on_done, set(job.wanted)
         lineage, self.sightings = Lineage() if job.follows else None, Sightings() if job.sights else None
         self.follower = None if lineage is None else RowFollower(lineage, self.sightings, str(job.program.path))
         self.sources, self.log = Sources(lineage, job.held, job.trial), EventLog(lineage, self.seen)
@@ -147,7 +148,6 @@ class Watch(ExitStack):
             FITS: partial(hear_fit, self.log),
             SCORES: partial(hear_score, self.log),
             "forward": self.networks.hear,
-            WRITERS: partial(hear_writer, self.backups),
             "<module>": self.hear_import,
         }
         self.enter_context(Tracer(hearers, self.follower))
@@ -166,7 +166,7 @@ class Watch(ExitStack):
         finally:
             self.is_reading = False
         place = place_of(args, kwargs)
-        if self.sources.origins and place is not None and self.backups.covers(place):
+        if self.sources.origins and place is not None and self.scratch.has_written(place):
             return result
         return self.sources.read(*name_and_key(name, args, kwargs), result)
 
@@ -193,26 +193,26 @@ class Watch(ExitStack):
         )
 
 # %% ../../../nbs/analysis/scripts/watching.ipynb #51b62a1b
-def run_job(folder: Path) -> None:
-    "Do the job in `folder`, and end this process."
-    job, backups, process = pickle.loads((folder / "job").read_bytes()), Backups(folder / "backups"), os.getpid()
+def run_job(scratch: Scratch) -> None:
+    "Do the job in the scratch folder, and end this process."
+    job, process = pickle.loads((scratch.folder / "job").read_bytes()), os.getpid()
 
     def finish(error: str | None = None) -> None:
         if os.getpid() == process:  # and not a worker that the script has forked
             sys.settrace(None)
-            (folder / "record").write_bytes(pickle.dumps(watch.record(error)))
+            record = replace(watch.record(error), discarded=[] if job.wanted else scratch.discarded())
+            (scratch.folder / "half a record").write_bytes(pickle.dumps(record))
+            (scratch.folder / "half a record").rename(scratch.folder / "record")
             os._exit(0)
 
     if job.seconds is not None:
         faulthandler.dump_traceback_later(job.seconds, exit=True)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    os.environ.update(protected_environment(backups, protect.__code__.co_filename))
-    protect(backups)
-    watch, error = Watch(job, backups, finish), None
+    watch, error = Watch(job, scratch, finish), None
     try:
         with watch:
-            exec_program(job.program, job.args)
+            exec_isolated(scratch, job.program, job.args)
     except SystemExit as leaving:
         error = None if leaving.code in (0, None) else f"SystemExit: {leaving.code}"
     except BaseException as raised:

@@ -63,6 +63,7 @@ _ON_NAMES = {
     "os.link": ([1], False),
     "os.symlink": ([1], False),
 }
+_EVENTS = {"open", *_ON_A_FILE, *_ON_NAMES}  # each call of `id` is an event too, so the others must pass quickly
 
 
 def _name_itself(path: Any) -> str:
@@ -96,7 +97,7 @@ class WriteGuard:
         return os.path.join(path, "").startswith(self.writable)
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
-        for path in changed_by(event, args):
+        for path in changed_by(event, args) if event in _EVENTS else ():
             # `copytree` sets the times of a link that it has made, and the event does not say that it is not followed.
             if not self.allows(path) and (event == "open" or sys._getframe(1).f_code.co_name != "copystat"):
                 raise PermissionError(errno.EACCES, "tensorkit stopped a write outside the working folder", path)

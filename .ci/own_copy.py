@@ -17,7 +17,7 @@ IN_A_FORK = "its example runs it in a fork"
 
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
-    "analysis/scripts/watching": {"run_job": "ends its process", "run_job.finish": "ends its process"},
+    "leaks/script_hooks": {"run_job": "ends its process", "run_job.finish": "ends its process"},
     "base/isolation": {"launch": "runs in another process"},
     "base/processes": dict.fromkeys(
         ["adopt_orphans", "end_children", "fork_under_guard", "fork_under_guard.send", "fork_under_guard.look"],
@@ -36,9 +36,9 @@ EXCUSED = {
     "base/file_hooks": dict.fromkeys(
         ["hook_overlay", "hook_copy", "hook_copy.with_real_path", "hook_copy.with_guards"], "cannot be undone"
     ),
-    "analysis/scripts/server": {"serve": "runs in another process"},
-    "constraints/interface": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
-    "constraints/numbers": {"replicated_like": "needs the other ranks of a job"},
+    "leaks/server": {"serve": "runs in another process"},
+    "constraints/base": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
+    "constraints/bounds": {"replicated_like": "needs the other ranks of a job"},
     "base/torch_internals": {
         "_with_compiler_off": "needs torch 2.6",
         "_with_compiler_off.run": "needs torch 2.6",

@@ -27,7 +27,7 @@ website:
           - provenance/functions.ipynb
           - provenance/scope.ipynb
           - trainers/tracked.ipynb
-          - provenance/speed.ipynb
+          - provenance/opaque_call.ipynb
           - provenance/files.ipynb
           - provenance/subclass.ipynb
           - provenance/pyro_patch.ipynb
@@ -35,11 +35,11 @@ website:
           - constraints/classes.ipynb
           - constraints/report.ipynb
           - constraints/cache.ipynb
-          - constraints/loading.ipynb
+          - constraints/state_dict.ipynb
           - syncs/scopes.ipynb
-          - analysis/leaks.ipynb
-          - analysis/positions.ipynb
-          - analysis/graph.ipynb
+          - leaks/auditing.ipynb
+          - positions/probing.ipynb
+          - graph/dependency_graph.ipynb
       - section: How it works
         contents:
           - contributing.ipynb
@@ -47,18 +47,12 @@ website:
             contents:
               - base/torch_internals.ipynb
               - base/frames.ipynb
-              - base/nested.ipynb
-              - base/tensors.ipynb
-              - base/walking.ipynb
-              - base/subclasses.ipynb
-              - base/switches.ipynb
+              - base/containers.ipynb
               - base/patches.ipynb
-              - base/autograd.ipynb
               - base/scopes.ipynb
               - base/reports.ipynb
-              - base/display.ipynb
               - base/optional.ipynb
-              - base/programs.ipynb
+              - base/run_script.ipynb
               - base/isolation.ipynb
               - base/scratch.ipynb
               - base/overlay.ipynb
@@ -69,61 +63,39 @@ website:
             contents:
               - construct/stages.ipynb
               - construct/dtypes.ipynb
-              - construct/allocation.ipynb
               - construct/errors.ipynb
               - construct/request.ipynb
-              - construct/columns.ipynb
               - construct/sources.ipynb
-              - construct/scalars.ipynb
               - construct/shapes.ipynb
-              - construct/plans.ipynb
-              - construct/traversal.ipynb
-              - construct/merging.ipynb
+              - construct/plan.ipynb
               - construct/casts.ipynb
-              - construct/blocks.ipynb
-              - construct/padding.ipynb
-              - construct/filling.ipynb
+              - construct/fill.ipynb
               - construct/fast_lists.ipynb
               - construct/placement.ipynb
               - construct/fields.ipynb
               - construct/batcher.ipynb
           - section: Provenance
             contents:
-              - provenance/state/labels.ipynb
-              - provenance/state/history.ipynb
-              - provenance/state/storages.ipynb
-              - provenance/state/tags.ipynb
-              - provenance/state/aliases.ipynb
-              - provenance/state/owners.ipynb
-              - provenance/state/writes.ipynb
-              - provenance/state/ages.ipynb
-              - provenance/state/holders.ipynb
-              - provenance/state/hiding.ipynb
-              - provenance/following/ops.ipynb
-              - provenance/following/context.ipynb
-              - provenance/following/flow.ipynb
-              - provenance/following/leaving.ipynb
-              - provenance/following/hooks.ipynb
-              - provenance/following/backward.ipynb
-              - provenance/following/unreported.ipynb
-              - provenance/following/fast_path.ipynb
-              - provenance/following/mode.ipynb
-              - provenance/following/workers.ipynb
-              - provenance/one_op/optimisers.ipynb
-              - provenance/one_op/graphs.ipynb
-              - provenance/one_op/compiled.ipynb
-              - provenance/one_op/declared.ipynb
-              - provenance/one_op/arguments.ipynb
-              - provenance/one_op/results.ipynb
-              - provenance/one_op/journal.ipynb
-              - provenance/one_op/calls.ipynb
-              - provenance/reading/datasets.ipynb
-              - provenance/reading/ranks.ipynb
-              - provenance/reading/verdict.ipynb
-              - provenance/reading/ledger.ipynb
-              - provenance/reading/file_format.ipynb
-              - provenance/reading/describing.ipynb
+              - provenance/labels.ipynb
+              - provenance/tags.ipynb
+              - provenance/aliases.ipynb
+              - provenance/last_write.ipynb
+              - provenance/hiding.ipynb
+              - provenance/op_table.ipynb
+              - provenance/propagate.ipynb
               - provenance/escapes.ipynb
+              - provenance/backward.ipynb
+              - provenance/mode.ipynb
+              - provenance/optimisers.ipynb
+              - provenance/compile.ipynb
+              - provenance/declared.ipynb
+              - provenance/arguments.ipynb
+              - provenance/call_scope.ipynb
+              - provenance/journal.ipynb
+              - provenance/calls.ipynb
+              - provenance/datasets.ipynb
+              - provenance/verdict.ipynb
+              - provenance/file_format.ipynb
               - provenance/stored.ipynb
               - trainers/rows.ipynb
               - trainers/runs.ipynb
@@ -131,87 +103,50 @@ website:
               - trainers/pytorch_lightning.ipynb
           - section: Constraints
             contents:
-              - constraints/protocol.ipynb
+              - constraints/base.ipynb
               - constraints/links.ipynb
-              - constraints/numbers.ipynb
-              - constraints/validation.ipynb
-              - constraints/way_in.ipynb
-              - constraints/interface.ipynb
+              - constraints/bounds.ipynb
               - constraints/supports.ipynb
-              - constraints/names.ipynb
-              - constraints/edits.ipynb
+              - constraints/lookup.ipynb
               - constraints/values.ipynb
               - constraints/value_cache.ipynb
-              - constraints/forms.ipynb
-              - constraints/clamping.ipynb
               - constraints/projection.ipynb
               - constraints/constrained.ipynb
           - section: GPU syncs
             contents:
-              - syncs/answers.ipynb
-              - syncs/residency.ipynb
-              - syncs/call_site.ipynb
-              - syncs/pretend.ipynb
-              - syncs/moves.ipynb
-              - syncs/devices.ipynb
+              - gpu/fake_cuda.ipynb
+              - gpu/placement.ipynb
               - syncs/rules.ipynb
               - syncs/findings.ipynb
-              - syncs/visits.ipynb
-              - syncs/debug_mode.ipynb
-              - syncs/exactness.ipynb
-              - syncs/operators.ipynb
               - syncs/modes.ipynb
-              - syncs/opening.ipynb
           - section: Leaks and dependencies
             contents:
-              - analysis/copies.ipynb
-              - analysis/sandbox.ipynb
-              - analysis/comparison.ipynb
-              - analysis/reports.ipynb
-              - analysis/auditing/parts.ipynb
-              - analysis/auditing/rows.ipynb
-              - analysis/auditing/changes.ipynb
-              - analysis/auditing/snapshots.ipynb
-              - analysis/auditing/cells.ipynb
-              - analysis/auditing/lineage.ipynb
-              - analysis/auditing/tracer.ipynb
-              - analysis/auditing/visits.ipynb
-              - analysis/auditing/lines.ipynb
-              - analysis/auditing/estimators.ipynb
-              - analysis/auditing/trials.ipynb
-              - analysis/auditing/audits.ipynb
-              - analysis/auditing/functions.ipynb
-              - analysis/scripts/readers.ipynb
-              - analysis/scripts/events.ipynb
-              - analysis/scripts/folds.ipynb
-              - analysis/scripts/networks.ipynb
-              - analysis/scripts/watching.ipynb
-              - analysis/scripts/server.ipynb
-              - analysis/scripts/questions.ipynb
-              - analysis/scripts/verdicts.ipynb
-              - analysis/dependence/names.ipynb
-              - analysis/dependence/backward.ipynb
-              - analysis/dependence/gradients.ipynb
-              - analysis/dependence/trace.ipynb
-              - analysis/dependence/drawing.ipynb
-              - analysis/dependence/findings.ipynb
-              - analysis/probing/subject.ipynb
-              - analysis/probing/rounding.ipynb
-              - analysis/probing/disturbance.ipynb
-              - analysis/probing/layers.ipynb
-              - analysis/probing/evidence.ipynb
-              - analysis/probing/experiment.ipynb
-              - analysis/probing/masks.ipynb
-              - analysis/probing/padding.ipynb
+              - experiments/copies.ipynb
+              - experiments/sandbox.ipynb
+              - experiments/comparison.ipynb
+              - leaks/tables.ipynb
+              - leaks/perturb.ipynb
+              - leaks/compare.ipynb
+              - leaks/row_ids.ipynb
+              - leaks/tracing.ipynb
+              - leaks/trials.ipynb
+              - leaks/function_audit.ipynb
+              - leaks/script_hooks.ipynb
+              - leaks/fit_log.ipynb
+              - leaks/server.ipynb
+              - leaks/script_audit.ipynb
+              - graph/trace.ipynb
+              - graph/gradients.ipynb
+              - graph/report.ipynb
+              - positions/perturb.ipynb
+              - positions/experiment.ipynb
+              - positions/padding.ipynb
           - section: The command
             contents:
               - cli/running.ipynb
-              - cli/stalls.ipynb
-              - cli/variables.ipynb
+              - cli/syncs.ipynb
+              - cli/loader_names.ipynb
               - cli/overlap.ipynb
-              - cli/loaders.ipynb
-              - cli/excuses.ipynb
-              - cli/models.ipynb
-              - cli/training.ipynb
-              - cli/records.ipynb
+              - cli/track.ipynb
+              - cli/seen.ipynb
               - cli/main.ipynb

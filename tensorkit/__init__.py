@@ -2,9 +2,9 @@
 
 __version__ = "0.3.0"
 
-from .analysis.graph import dependencies, mark
-from .analysis.leaks import audit, audit_script
-from .analysis.positions import probe
+from .graph.dependency_graph import dependencies, mark
+from .leaks.auditing import audit, audit_script
+from .positions.probing import probe
 from .constraints.cache import cached
 from .constraints.classes import Bounds, GreaterThan, Interval, LessThan, Positive
 from .constraints.modules import constrain, unconstrain
@@ -22,7 +22,7 @@ from .provenance.functions import (
 )
 from .provenance.pyro_patch import patch_pyro
 from .provenance.scope import tracking
-from .provenance.speed import opaque
+from .provenance.opaque_call import opaque
 from .provenance.subclass import ProvenanceTensor
 from .syncs.scopes import SyncError, allow_syncs, find_syncs, forbid_syncs
 from .trainers.tracked import track_trainer

@@ -19,7 +19,7 @@ def run(*command, cwd):
 @pytest.fixture
 def project(tmp_path):
     """A project of one notebook, freshly exported."""
-    for name in ("settings.ini", "tensorkit/__init__.py", "tensorkit/py.typed", "nbs/base/display.ipynb"):
+    for name in ("settings.ini", "tensorkit/__init__.py", "tensorkit/py.typed", "nbs/base/optional.ipynb"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     assert run(Path(sys.executable).with_name("nbdev_export"), cwd=tmp_path)[0] == 0
@@ -30,13 +30,13 @@ def test_stale_and_orphan_modules_are_found(project):
     check = (sys.executable, ROOT / ".ci/check_fresh.py")
     assert run(*check, cwd=project) == (0, "")
     (project / "tensorkit/base/left_behind.py").write_text("x = 1\n")
-    (project / "tensorkit/base/display.py").write_text("edited = True\n")
+    (project / "tensorkit/base/optional.py").write_text("edited = True\n")
     code, output = run(*check, cwd=project)
-    assert code == 1 and "left_behind.py: no notebook" in output and "display.py: run nbdev_export" in output
+    assert code == 1 and "left_behind.py: no notebook" in output and "optional.py: run nbdev_export" in output
 
 
 def add_cells(project, *sources):
-    path = project / "nbs/base/display.ipynb"
+    path = project / "nbs/base/optional.ipynb"
     notebook = json.loads(path.read_text(encoding="utf-8"))
     notebook["cells"] += [notebook["cells"][-1] | {"source": [text], "id": str(n)} for n, text in enumerate(sources)]
     path.write_text(json.dumps(notebook))
@@ -53,14 +53,14 @@ def test_a_failing_cell_fails_both_notebook_checks(project):
 
 
 def test_a_function_that_only_the_package_runs_is_found(project):
-    assert own_copy(project, "nbs/base/display.ipynb")[0] == 0
+    assert own_copy(project, "nbs/base/optional.ipynb")[0] == 0
     exported = "#| export\ndef dedent(text):\n    return text\nclass Box:\n    def open(self):\n        yield 1"
     add_cells(project, exported, "from textwrap import dedent", "dedent('x'), Box().open()")
-    code, output = own_copy(project, "base/display")
+    code, output = own_copy(project, "base/optional")
     assert code == 1 and [line.split()[-1] for line in output.splitlines()] == ["dedent", "Box.open"]
 
 
-@pytest.mark.parametrize("name", ["base/displays", "base", "", "settings.ini"])
+@pytest.mark.parametrize("name", ["base/optionals", "base", "", "settings.ini"])
 def test_a_wrong_notebook_path_fails(project, name):
     code, output = own_copy(project, name)
     assert code == 1 and "there is no notebook" in output

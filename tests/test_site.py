@@ -9,7 +9,7 @@ import pytest
 from site_renderer import Renderer, split_docstring
 
 import tensorkit
-from tensorkit.base.display import Table
+from tensorkit.base.reports import Table
 
 NOTEBOOKS = Path(__file__).parent.parent / "nbs"
 

@@ -19,7 +19,7 @@ from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
-from .display import printable
+from .reports import printable
 
 # %% ../../nbs/base/frames.ipynb #8964bca6
 def _frames() -> Iterator[FrameType]:

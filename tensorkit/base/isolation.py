@@ -26,7 +26,7 @@ from . import file_hooks
 from .folder_copy import FolderCopy
 from .overlay import Overlay
 from .processes import fork_under_guard
-from .programs import Program, exec_program
+from .run_script import Program, exec_program
 from .scratch import Scratch, download_caches, no_space, remove_scratch, scratch_folder
 
 # %% ../../nbs/base/isolation.ipynb #cbf78e62

@@ -15,16 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from ..analysis.leaks import audit_script
-from ..base.display import printable
 from ..base.isolation import isolated, started, wait_for
-from ..base.programs import Program, read_program
-from ..base.reports import Report
+from ..base.reports import Report, printable
+from ..base.run_script import Program, read_program
 from ..base.scratch import Scratch
-from .records import seen
 from .running import FAILED, INTERRUPTED, Watcher, report_stream, status_of, watch
-from .stalls import SyncWatcher
-from .training import TrackWatcher
+from .seen import seen
+from .syncs import SyncWatcher
+from .track import TrackWatcher
+from ..leaks.auditing import audit_script
 
 # %% ../../nbs/cli/main.ipynb #67df8167
 class _Parser(argparse.ArgumentParser):

@@ -16,8 +16,8 @@ from typing import Any, TextIO
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..base.isolation import exec_isolated, explained
-from ..base.programs import Program, exec_program, own_traceback
 from ..base.reports import Report, RunReport
+from ..base.run_script import Program, exec_program, own_traceback
 from ..base.scratch import Scratch
 
 # %% ../../nbs/cli/running.ipynb #fdbd8818

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.torch_internals import buffers_of, overrides_off
-from .interface import BoundedConstraint
+from .base import BoundedConstraint
+from .bounds import first_where
 from .links import LINKS, Function, inverse_softplus, link_name, log_slope, softplus
-from .numbers import first_where
 
 # %% ../../nbs/constraints/classes.ipynb #a8f69c1d
 class Interval(BoundedConstraint):

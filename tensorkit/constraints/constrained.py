@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..base.subclasses import mixed_class
+from ..base.patches import mixed_class
 from tensorkit.base.torch_internals import (
     HookedModule,
     being_swapped,
@@ -24,15 +24,13 @@ from tensorkit.base.torch_internals import (
     is_replica,
     parameters_of,
 )
-from .edits import SavedSource, write_back
-from .forms import as_saved
-from .loading import link_tag, translate
-from .names import live_modules, places_of
-from .numbers import common_shape, is_sharded, to_host
+from .base import Constraint
+from .bounds import common_shape, is_sharded, to_host
+from .lookup import live_modules, places_of
 from .projection import add_projection, projections_of, remove_projection
-from .protocol import Constraint
+from .state_dict import as_saved, link_tag, translate
 from .value_cache import compute, edits_of, value_of
-from .values import source_of
+from .values import SavedSource, source_of, write_back
 
 # %% ../../nbs/constraints/constrained.ipynb #5912c55b
 def parts(owner: nn.Module, name: str) -> tuple[nn.Parameter, Constraint]:

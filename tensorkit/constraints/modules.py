@@ -15,11 +15,19 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..base.torch_internals import buffers_of, children_of, parameters_of
+from .base import Constraint
+from .bounds import BEFORE_SHARDING, is_sharded
 from .constrained import broadcast, parts, restore_v2, switch
-from .names import NoSuchParameter, Place, live_modules, matches, modules_in, places_of, plain_name
-from .numbers import BEFORE_SHARDING, is_sharded
+from tensorkit.constraints.lookup import (
+    NoSuchParameter,
+    Place,
+    live_modules,
+    matches,
+    modules_in,
+    places_of,
+    plain_name,
+)
 from .projection import add_projection, check_value, projections_of, remove_projection
-from .protocol import Constraint
 from .supports import as_module
 from .value_cache import compute, edits_of
 

@@ -13,16 +13,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ..base.display import Table
+from ..base.reports import Table
 from ..base.torch_internals import children_of, overrides_off, parameters_of
+from .base import Constraint, direction, just_inside, scale_of
+from .bounds import reopen_ends, round_inward, whole
 from .classes import show_numbers
-from .interface import direction
-from .numbers import round_inward, whole
 from .projection import projections_of
-from .protocol import Constraint
-from .validation import reopen_ends
 from .value_cache import compute
-from .way_in import just_inside, scale_of
 
 # %% ../../nbs/constraints/report.ipynb #7cabd99b
 @dataclass(frozen=True, eq=False)

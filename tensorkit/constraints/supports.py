@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from .base import Constraint
+from .bounds import first_where, to_host
 from .classes import GreaterThan, Interval, LessThan, Positive
-from .numbers import first_where, to_host
-from .protocol import Constraint
 
 # %% ../../nbs/constraints/supports.ipynb #b656235d
 def _describe(part: Any) -> str:

@@ -30,9 +30,8 @@ from tensorkit.base.torch_internals import (
     overrides_off,
     version,
 )
-from .edits import ValueSource
-from .numbers import is_sharded
-from .values import Edits, Value, with_source
+from .bounds import is_sharded
+from .values import Edits, Value, ValueSource, with_source
 
 # %% ../../nbs/constraints/value_cache.ipynb #8605a262
 class _Steps:

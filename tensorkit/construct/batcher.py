@@ -14,17 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.nested import Path, rebuild
+from ..base.containers import Path, rebuild
 from ..base.optional import is_instance
 from ..base.torch_internals import default_device
-from .allocation import check_size
-from .columns import as_column, as_table
+from .dtypes import check_size
 from .fields import TEXT, ByField, field_name, field_place, is_structure, keeping, split
+from .plan import is_gap
 from .request import Request
-from .scalars import is_scalar_type, types_in
-from .shapes import MAX_DEPTH, first_leaf
+from .shapes import MAX_DEPTH, first_leaf, is_scalar_type, types_in
+from .sources import as_column, as_table
 from .stages import convert
-from .traversal import is_gap
 
 # %% ../../nbs/construct/batcher.ipynb #4a1ad169
 def _is_text(value: Any) -> bool | None:

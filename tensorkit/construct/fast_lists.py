@@ -19,18 +19,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..base.torch_internals import in_dual_level, in_transform
-from .allocation import allocate, allocate_tensor, check_size
-from .blocks import Filled, cast_tensor
-from .casts import BLOCK, Cast, fault, fill
-from .dtypes import limits, torch_dtype, wrap
-from .errors import Unfit
-from .merging import LARGE
-from .padding import has_graph
-from .plans import differ_in_length
+from .casts import BLOCK, Cast, Filled, cast_tensor, fault, fill
+from .dtypes import allocate, allocate_tensor, check_size, limits, torch_dtype, wrap
+from .errors import LARGE, Unfit
+from .fill import has_graph
+from .plan import CHUNK, differ_in_length
 from .request import Request
-from .scalars import Kinds, pack, recipe_for, types_in
-from .shapes import first_leaf
-from .traversal import CHUNK
+from .shapes import Kinds, first_leaf, pack, recipe_for, types_in
 
 # %% ../../nbs/construct/fast_lists.ipynb #2b1d6892
 class Irregular(Exception):

@@ -15,10 +15,10 @@ from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from ..base.nested import Path, contents, leaves
+from ..base.containers import Path, contents, leaves
 from .errors import Position
-from .scalars import is_scalar_type, types_in
-from .traversal import is_gap
+from .plan import is_gap
+from .shapes import is_scalar_type, types_in
 
 # %% ../../nbs/construct/fields.ipynb #04cfa90a
 def field_name(path: Path) -> str:

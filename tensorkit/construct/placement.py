@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import default_device
-from .allocation import check_size
-from .blocks import Filled, may_overlap
+from .casts import Filled, may_overlap
+from .dtypes import check_size
 from .request import Request, check_differentiable, check_pinnable
 
 # %% ../../nbs/construct/placement.ipynb #49cc55df

@@ -13,19 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import Filled, fill_array, fill_entries, fill_tensor
-from .columns import Frame, FrameColumn
+from .casts import Filled, fill_array, fill_entries, fill_tensor
 from .dtypes import is_numeric
-from .errors import Position, column_place, not_numeric
+from .errors import Position, column_place, not_numeric, noted, warn_of_merges
 from .fast_lists import fill_regular
-from .filling import fill_plan, fill_table
-from .merging import noted, warn_of_merges
+from .fill import fill_plan, fill_table
 from .placement import place
-from .plans import Plan
+from .plan import Plan, add_form, add_items, plan_table
 from .request import Request
-from .scalars import is_missing_type
-from .sources import Entries, recognise
-from .traversal import add_form, add_items, plan_table
+from .shapes import is_missing_type
+from .sources import Entries, Frame, FrameColumn, recognise
 
 # %% ../../nbs/construct/stages.ipynb #9a1eeb56
 def _from_python(data: Any, request: Request, where: Position) -> Filled:

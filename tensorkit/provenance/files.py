@@ -16,18 +16,27 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..base.containers import storage_of
 from ..base.frames import warn
 from ..base.scopes import open_scopes
-from ..base.tensors import storage_of
-from .following.mode import TrackingMode
-from .reading.describing import extra_state, fingerprints, named_tensors, own_share, pooled
-from .reading.file_format import MOST_BYTES, Record, TensorEntry, decode, encode, is_ours
-from .reading.ranks import PATIENCE, ask_ranks
-from .reading.verdict import Facts
+from .aliases import write_labels
+from tensorkit.provenance.file_format import (
+    MOST_BYTES,
+    Record,
+    TensorEntry,
+    decode,
+    encode,
+    extra_state,
+    fingerprints,
+    is_ours,
+    named_tensors,
+    own_share,
+    pooled,
+)
+from .labels import NO_LABELS, Route, as_doubt, as_labels
+from .mode import TrackingMode
 from .scope import tracking
-from .state.history import Route
-from .state.labels import NO_LABELS, as_doubt, as_labels
-from .state.writes import write_labels
+from .verdict import PATIENCE, Facts, ask_ranks
 
 # %% ../../nbs/provenance/files.ipynb #d9521691
 def _file(path: str | os.PathLike[str]) -> Path:

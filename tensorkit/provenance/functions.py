@@ -12,21 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..base.containers import NOT_DATA, WHOLE, inner_tensors, leaves, map_leaves, tensors_in, unseen_in, walk
 from ..base.frames import warn
-from ..base.nested import leaves, map_leaves
-from ..base.tensors import inner_tensors
 from ..base.torch_internals import overrides_off
-from ..base.walking import NOT_DATA, WHOLE, tensors_in, unseen_in, walk
-from .reading.datasets import is_dataset, is_record, label_dataset, label_loader, labelled_copy
-from .reading.ranks import is_distributed
-from .state.aliases import unlabelled
-from .state.history import Route
-from .state.holders import all_labels, holdings, promises_in, unseen
-from .state.labels import as_labels, split_doubts
-from .state.storages import forget_writes
-from .state.tags import remove_tag
-from .state.writes import write_labels
+from .aliases import unlabelled, write_labels
+from .datasets import is_dataset, is_record, label_dataset, label_loader, labelled_copy
+from .labels import Route, as_labels, split_doubts
 from .subclass import ProvenanceTensor
+from .tags import all_labels, forget_writes, holdings, promises_in, remove_tag, unseen
+from .verdict import is_distributed
 
 # %% ../../nbs/provenance/functions.ipynb #1709ee05
 Given = TypeVar("Given")

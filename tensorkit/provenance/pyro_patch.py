@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.nested import leaves, map_leaves
+from ..base.containers import leaves, map_leaves
 from ..base.patches import Patch
-from .state.aliases import unchanged_origin, unlabelled
-from .state.holders import all_labels, holdings
+from .aliases import unchanged_origin, unlabelled
 from .subclass import ProvenanceTensor
+from .tags import all_labels, holdings
 
 # %% ../../nbs/provenance/pyro_patch.ipynb #f15a4faa
 class patch_pyro:

@@ -13,18 +13,13 @@ from typing import Literal
 from torch import Tensor
 
 from ..base.scopes import show_call
-from .escapes import complain
-from .following.context import Site
-from .following.leaving import Escapes
-from .following.mode import Recording
-from .following.workers import workers_heard
-from .reading.ledger import Ledger
-from .reading.ranks import PATIENCE, ask_ranks
-from .reading.verdict import Check, judge
-from .state.ages import assignments_heard
-from .state.history import Route, Steps, trail
-from .state.holders import holdings, unseen
-from .state.labels import Labels, as_labels
+from .escapes import Escapes, complain
+from .labels import Labels, Route, Steps, as_labels, trail
+from .last_write import assignments_heard
+from .mode import Recording, workers_heard
+from .propagate import Site
+from .tags import holdings, unseen
+from .verdict import PATIENCE, Check, Ledger, ask_ranks, judge
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
 OnEscape = Literal["record", "warn", "raise"]

@@ -15,11 +15,9 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import overrides_off
-from .state.aliases import dressed_as, origin_of, untracked_alias
-from .state.history import Route
-from .state.labels import as_labels
-from .state.storages import note_change
-from .state.tags import add_labels, route_of
+from .aliases import dressed_as, origin_of, untracked_alias
+from .labels import Route, as_labels
+from .tags import add_labels, note_change, route_of
 
 # %% ../../nbs/provenance/stored.ipynb #6bf066bf
 def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:

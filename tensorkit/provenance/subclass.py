@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ..base.torch_internals import any_function_mode, overrides_off
-from .following.mode import torch_function
-from .following.unreported import masked_tensors
-from .one_op.compiled import compiler_awaited
-from .one_op.optimisers import optimisers_as_one_op
-from .state.aliases import alias_of_class, tracked_alias, untracked_alias
-from .state.labels import as_labels, show_labels
-from .state.tags import Tracked, plain_class, route_of
+from .aliases import alias_of_class, tracked_alias, untracked_alias
+from .compile import compiler_awaited
+from .labels import as_labels, show_labels
+from .mode import masked_tensors, torch_function
+from .optimisers import optimisers_as_one_op
 from .stored import deepcopy_tracked, reduce_tracked
+from .tags import Tracked, plain_class, route_of
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
 def _describe(tensor: Tensor) -> str:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.tensors import find_tensors
+from ..base.containers import find_tensors
 from ..base.torch_internals import overrides_off
-from .residency import Residency, Side
+from ..gpu.placement import Residency, Side
 
 # %% ../../nbs/syncs/rules.ipynb #051443f9
 class Call(NamedTuple):

@@ -15,8 +15,8 @@ from torch import nn
 
 from ..base.frames import caller_function
 from ..base.torch_internals import uncompiled
-from ..provenance.reading.datasets import label_loader
-from ..provenance.state.labels import Labels
+from ..provenance.datasets import label_loader
+from ..provenance.labels import Labels
 from .rows import RowCollator, excess, lost_column, row_label, take_rows
 from tensorkit.trainers.runs import (
     Run,

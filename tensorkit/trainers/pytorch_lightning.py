@@ -14,15 +14,15 @@ from typing import Any
 
 from torch import nn
 
+from ..base.containers import leaves
 from ..base.frames import caller_function
-from ..base.nested import leaves
 from ..base.patches import Patch
 from ..base.scopes import open_scopes
 from ..base.torch_internals import ITERATED_DATASET, NEXT_BATCH, uncompiled
+from ..provenance.datasets import label_item
 from ..provenance.files import record_beside
-from ..provenance.following.mode import TrackingMode
-from ..provenance.reading.datasets import label_item
-from ..provenance.state.labels import Labels
+from ..provenance.labels import Labels
+from ..provenance.mode import TrackingMode
 from .rows import labels_in_batch
 from tensorkit.trainers.runs import (
     Run,

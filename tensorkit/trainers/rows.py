@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from ..base.nested import leaves
+from ..base.containers import leaves, tensors_in
 from ..base.torch_internals import overrides_off
-from ..base.walking import tensors_in
-from ..provenance.reading.file_format import MOST_BYTES
+from ..provenance.file_format import MOST_BYTES
 
 # %% ../../nbs/trainers/rows.ipynb #5aa5d3fe
 def row_label(column: Any, value: Any) -> tuple[Any, ...]:

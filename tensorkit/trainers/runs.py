@@ -19,16 +19,10 @@ from torch import Tensor, nn
 from ..base.frames import warn
 from ..base.scopes import paused
 from ..base.torch_internals import children_of
+from ..provenance.datasets import label_item
 from ..provenance.files import load_provenance, read_provenance, record_beside, save_provenance
-from ..provenance.following.context import Site, site_here
-from ..provenance.following.mode import TrackingMode
 from ..provenance.functions import track_provenance
-from ..provenance.reading.datasets import label_item
-from ..provenance.reading.ranks import PATIENCE
-from ..provenance.reading.verdict import Check
-from ..provenance.scope import tracking
-from ..provenance.state.holders import all_labels, holdings
-from tensorkit.provenance.state.labels import (
+from tensorkit.provenance.labels import (
     ANY_LABEL,
     NO_LABELS,
     Labels,
@@ -38,7 +32,12 @@ from tensorkit.provenance.state.labels import (
     show_labels,
     union,
 )
+from ..provenance.mode import TrackingMode
+from ..provenance.propagate import Site, site_here
+from ..provenance.scope import tracking
 from ..provenance.stored import without_labels
+from ..provenance.tags import all_labels, holdings
+from ..provenance.verdict import PATIENCE, Check
 from .rows import excess, lost_column
 
 # %% ../../nbs/trainers/runs.ipynb #40b58536

@@ -8,8 +8,8 @@ __all__ = ['track_trainer']
 # %% ../../nbs/trainers/tracked.ipynb #f1087992
 from typing import Any
 
-from ..provenance.reading.file_format import Record, encode
-from ..provenance.state.labels import as_labels
+from ..provenance.file_format import Record, encode
+from ..provenance.labels import as_labels
 from .hugging_face import track_hugging_face
 from .pytorch_lightning import track_lightning
 from .runs import Run

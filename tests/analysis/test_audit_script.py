@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from tensorkit import audit_script
-from tensorkit.analysis.scripts import server
+from tensorkit.leaks import server
 
 IMPORTS = """\
 import numpy as np

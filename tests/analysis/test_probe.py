@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tensorkit import get_provenance, probe, track_provenance, tracking
-from tensorkit.analysis import reports
+from tensorkit.base import reports
 
 BATCH, LENGTH, WIDTH = 3, 8, 16
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()

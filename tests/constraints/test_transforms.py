@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tensorkit import Bounds, GreaterThan, Interval, LessThan, Positive
-from tensorkit.constraints import validation
+from tensorkit.constraints import bounds as validation
 
 INF, NAN = math.inf, math.nan
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from tensorkit.provenance.reading.ranks import _meet
+from tensorkit.provenance.verdict import _meet
 
 
 def meet(stores, values):

@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['MOST_BYTES', 'MOST_FILES', 'SMALL_CACHE', 'contents', 'cache_contents', 'landlock_version', 'forbid_writes_outside',
-           'FolderCopy']
+           'is_in_memory', 'FolderCopy']
 
 # %% ../../nbs/base/folder_copy.ipynb #32cbafd8
 import os
 import struct
 import sys
 from contextlib import suppress
+from ctypes import c_long
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .processes import call_libc
-from .scratch import LOCK, Scratch, cache_folders, mirror
+from .scratch import LOCK, Scratch, cache_folders, mirror, remove_tree, short_link
 
 # %% ../../nbs/base/folder_copy.ipynb #a5b97068
 MOST_BYTES, MOST_FILES = 2 * 10**9, 50_000  # either takes some seconds to copy from an ordinary disk
@@ -88,11 +89,22 @@ def forbid_writes_outside(writable: list[str]) -> None:
     call_libc("syscall", _RESTRICT_SELF, rules, 0)
     os.close(rules)
 
+# %% ../../nbs/base/folder_copy.ipynb #e261dcc8
+_TMPFS = 0x01021994  # from linux/magic.h
+
+
+def is_in_memory(folder: Path) -> bool:
+    about = (c_long * 32)()  # room for a `struct statfs`, which starts with the type
+    return sys.platform == "linux" and not call_libc("statfs", bytes(folder), about) and about[0] == _TMPFS
+
 # %% ../../nbs/base/folder_copy.ipynb #28cd8679
+_LONGEST_TMPDIR = 70  # a socket's path has at most 103 bytes on macOS, and a DataLoader's workers add 32
+
+
 class FolderCopy(Scratch):
     limits = (
         "This machine allows no overlay, so the script ran in a copy of its working folder, and could write nowhere "
-        "else. Give it paths that are relative to that folder."
+        "else. Give it paths that are relative to that folder: an absolute one leads to the real file."
     )
 
     @cached_property
@@ -115,7 +127,8 @@ class FolderCopy(Scratch):
 
     def place(self, path: str) -> str:
         real = Path(os.path.realpath(path))
-        if not os.path.isabs(path) or not any(map(real.is_relative_to, self.moved)):
+        is_left_behind = os.path.exists(real) and not (real in self.entries or real.is_relative_to(self.cwd))
+        if not os.path.isabs(path) or is_left_behind or not any(map(real.is_relative_to, self.moved)):
             return path
         return f"{self.stand_in(real)}{os.sep if path.endswith(os.sep) else ''}"
 
@@ -143,6 +156,13 @@ class FolderCopy(Scratch):
                 for entry in () if any(map(folder.is_relative_to, self.moved)) else folder.iterdir():
                     self.add(entry, is_copied=False)
 
+    def clear(self) -> None:
+        if is_in_memory(self.folder):
+            return super().clear()
+        for path in map(Path, self.changes()):
+            if path.parent.resolve() == path.parent:  # never through a link
+                remove_tree(path)
+
     def prepare(self) -> None:
         shared = dict.fromkeys(filter(os.path.exists, self.shared), False)
         for path, is_copied in (self.entries | shared).items():
@@ -150,9 +170,16 @@ class FolderCopy(Scratch):
         self.link_neighbours()
         (self.files / ".tmp").mkdir(exist_ok=True)
 
+    def temporary(self) -> Path:
+        folder, link = self.files / ".tmp", short_link(self.folder)
+        if len(bytes(folder)) > _LONGEST_TMPDIR:
+            with suppress(OSError):
+                link.symlink_to(folder)
+        return link if link.resolve() == folder else folder
+
     def environment(self) -> dict[str, str]:
         moved = {"HOME": Path.home().resolve(), "PWD": self.cwd, **cache_folders()}
-        temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.files / ".tmp"))
+        temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.temporary()))
         return {name: str(self.stand_in(path)) for name, path in moved.items()} | temporary
 
     def hook(self) -> tuple[Any, ...]:

@@ -111,9 +111,12 @@ def wait_for(process: "subprocess.Popen[bytes]") -> int:
         return process.wait()
 
 # %% ../../nbs/base/isolation.ipynb #827b82aa
-def named_places(args: Sequence[str], cwd: Path) -> list[Path]:
-    "What the arguments name, or the nearest folder above that exists."
-    paths = [Path(os.path.realpath(cwd / each.rpartition("=")[2])) for each in args]
+def named_places(program: Program, args: Sequence[str], cwd: Path) -> list[Path]:
+    "What the arguments, the script's strings and the environment name, or the nearest folder above that exists."
+    text = "\n".join(source if isinstance(source, str) else os.fsdecode(source) for source in program.pieces.values())
+    names = [*(each.rpartition("=")[2] for each in args), *re.findall(r"""["'](/[^"'\n\0]+)""", text)]
+    names += [str(program.path.parent), *filter(os.path.isabs, os.environ.values())]
+    paths = [Path(os.path.realpath(cwd / name)) for name in dict.fromkeys(names)]
     return list(dict.fromkeys(next(filter(os.path.exists, [path, *path.parents])) for path in paths))
 
 
@@ -138,7 +141,7 @@ def isolated(program: Program, args: Sequence[str], cwd: Path) -> Iterator[Scrat
     "The scratch space for runs of a program that is started in `cwd`."
     cwd = (program.path.parent if program.is_notebook else cwd).resolve()
     with scratch_folder() as folder:
-        places = folder, cwd, named_places([str(program.path.parent), *args], cwd), download_caches(cwd)
+        places = folder, cwd, named_places(program, args, cwd), download_caches(cwd)
         scratch: Scratch = Overlay(*places)
         if sys.platform != "linux" or os.environ.get("TENSORKIT_FORCE_COPY") == "1" or not _can_enter(scratch):
             scratch = FolderCopy(*places)
@@ -166,7 +169,7 @@ def is_out_of_space(scratch: Scratch, error: str) -> bool:
 
 def explained(scratch: Scratch, error: str) -> str:
     "A script's traceback, with real paths, and with what we may have to do with it."
-    signs = "Permission denied|stopped a write|readonly database|Read-only file|too large for defined|resource busy"
+    signs = "Permission denied|stopped a write|readonly database|Read-only file|too large for def|busy|cross-device"
     note = f"{scratch.limits}\n" if re.search(signs, error) else ""
     return scratch.with_real_paths(error) + (
         f"{no_space(scratch.folder)}\n" if is_out_of_space(scratch, error) else note

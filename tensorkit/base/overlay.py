@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from .processes import call_libc
-from .scratch import Scratch, mirror, remove_tree
+from .scratch import Scratch, mirror
 
 # %% ../../nbs/base/overlay.ipynb #6dde7696
 def mount_points(table: bytes) -> set[Path]:
@@ -45,8 +45,8 @@ MOST_COPIED = 100 * 2**20  # bytes: a fraction of a second for each run
 
 
 def foreign_entries(places: list[Path], owner: tuple[int, int]) -> Iterator[Path]:
-    "What we may write in and below `places` that has another user or group than `owner`, nearest first."
-    queue, room = deque(places), MOST_COPIED
+    "The `places` that we may write, and what we may write below them that is not `owner`'s, nearest first."
+    queue, starts, room = deque(places), set(places), MOST_COPIED
     for _ in range(MOST_LOOKED_AT):
         with suppress(OSError, IndexError):
             found = (path := queue.popleft()).lstat()
@@ -55,7 +55,12 @@ def foreign_entries(places: list[Path], owner: tuple[int, int]) -> Iterator[Path
             if (found.st_uid, found.st_gid) != owner and found.st_size <= room:
                 room -= found.st_size
                 yield path
-            if len(queue) < MOST_LOOKED_AT and path.is_dir() and not path.is_symlink():
+            elif path in starts:
+                yield path if path.is_dir() else path.parent
+            if path.is_symlink():
+                starts.add(path.resolve())
+                queue.append(path.resolve())
+            elif len(queue) < MOST_LOOKED_AT and path.is_dir():
                 with os.scandir(path) as entries:
                     queue.extend(Path(entry) for entry in islice(entries, MOST_LOOKED_AT))
 
@@ -116,6 +121,7 @@ class View:
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.root, self.work = scratch, scratch.folder / "view", scratch.folder / "work"
         self.mounts = mount_points(Path("/proc/self/mountinfo").read_bytes())
+        self.room = MOST_COPIED
 
     def at(self, path: Path) -> Path:
         return self.root.joinpath(*path.parts[1:])
@@ -154,7 +160,8 @@ class View:
     def cover_file(self, path: Path) -> None:
         "No overlay takes a single file, so a small one is copied."
         stand_in = self.scratch.stand_in(path)
-        if path.is_file() and os.access(path, os.R_OK | os.W_OK) and 0 <= path.stat().st_size <= MOST_COPIED:
+        if path.is_file() and os.access(path, os.R_OK | os.W_OK) and path.stat().st_size <= self.room:
+            self.room -= path.stat().st_size
             mirror(path, stand_in)
             if not self.at(path).samefile(stand_in):  # it is mounted by itself, as a container's /etc/hosts is
                 _mount(stand_in, self.at(path), flags=_BIND)
@@ -177,7 +184,7 @@ def _switch_to_view(scratch: Scratch) -> None:
     view = View(scratch)
     view.cover(Path("/"))
     view.cover_shared_memory()
-    for path in [*live_sockets(), *scratch.shared]:
+    for path in [*live_sockets(), *filter(Path.is_fifo, scratch.named), *scratch.shared]:
         with suppress(OSError):
             view.share(path)
     _mount("", view.root, flags=_UNBINDABLE)  # the view is in the scratch folder, and must not come to hold itself
@@ -193,8 +200,8 @@ def _switch_to_view(scratch: Scratch) -> None:
 
 class Overlay(Scratch):
     limits = (
-        "Here the script's writes go to an overlay, which cannot take those to some files of another owner or group, "
-        "or move a folder that is mounted or has a mount beside it."
+        "The script's writes went to an overlay. If the file, or a folder above it, has another owner or group, put "
+        "its path in any environment variable. An overlay cannot move a folder that has a mounted disk beside it."
     )
     real_mounts: int | None = None
 
@@ -202,29 +209,25 @@ class Overlay(Scratch):
         for name in ("view", "work"):
             (self.folder / name).mkdir(exist_ok=True)
         if not may_mount():
-            for folder in filter(
-                os.path.isdir, (self.cwd, Path.home().resolve(), self.folder.parent, Path("/var/tmp"))
-            ):
+            for folder in filter(os.path.isdir, (self.folder.parent, Path("/var/tmp"))):
                 mirror(folder, self.stand_in(folder))
-            for path in foreign_entries([self.cwd, *self.named, self.cwd.parent], (os.getuid(), os.getgid())):
+            me = os.getuid(), os.getgid()
+            for path in [*foreign_entries([self.cwd], me), *foreign_entries([*self.named, self.cwd.parent], me)]:
                 with suppress(FileNotFoundError):
                     mirror(path, self.stand_in(path))
 
-    def reset(self) -> None:
-        remove_tree(self.files)  # all of it, since the kernel leaves marks on folders too
-        self.files.mkdir()
-        super().reset()
-
     def keep_as_start(self) -> None:
         super().keep_as_start()
-        self.files.rename(self.folder / "imports")  # this process's view stands on them, so no reset may remove them
+        self.files.rename(
+            tempfile.mkdtemp(dir=self.folder)
+        )  # this process's view stands on them, so no reset may remove them
         self.files.mkdir()
 
     def hook(self) -> tuple[Any, ...]:
         return ("hook_overlay",)
 
     def enter(self, is_last: bool) -> None:
-        os.setxattr(self.files, "user.tensorkit", b"")  # the kernel keeps those marks in such attributes
+        os.setxattr(self.files, "user.tensorkit", b"")  # the kernel needs such attributes, to mark a folder as replaced
         if self.real_mounts is None:
             self.real_mounts = _leave_real_mounts()
         call_libc("setns", self.real_mounts, _NEW_MOUNTS)

@@ -71,8 +71,10 @@ def _run(program: Program, args: list[str], scratch: Scratch | None) -> int:
         pass
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
-            is_number = isinstance(leaving.code, int)
-            print(f"the script exited with status {leaving.code}" if is_number else leaving.code, file=sys.stderr)
+            text = (
+                f"the script exited with status {leaving.code}" if isinstance(leaving.code, int) else f"{leaving.code}"
+            )
+            print(scratch.with_real_paths(text) if scratch else text, file=sys.stderr)
             return FAILED
     except BaseException as error:
         text = own_traceback(error)

@@ -65,6 +65,7 @@ def serve(scratch: Scratch, program: Program, forks: bool) -> None:
         if not (child := os.fork()):
             try:
                 os.close(replies)
+                os.setpgid(0, 0)  # a script may signal its whole group
                 scratch.begin()
                 run_job(scratch)
             except BaseException:
@@ -86,6 +87,7 @@ class Server(ExitStack):
         super().__init__()
         self.program, self.args, self.cwd = program, args, Path.cwd()
         self.process: Any = None
+        self.is_full = False  # whether the last run has left no space
 
     def __enter__(self) -> "Server":
         self.scratch = self.enter_context(isolated(self.program, self.args, self.cwd))
@@ -138,4 +140,6 @@ class Server(ExitStack):
         error = (errors.read_text(errors="replace")[-2000:] if is_unexplained else "") + found.error
         if self.is_full or is_out_of_space(self.scratch, error):  # no fault of the changed rows
             raise no_space(self.scratch.folder)
-        return replace(found, error=explained(self.scratch, error) if job.trial is None else error)
+        return replace(
+            found, error=self.scratch.with_real_paths(error) if job.trial else explained(self.scratch, error)
+        )

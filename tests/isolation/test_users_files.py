@@ -54,7 +54,7 @@ def test_nor_is_one_outside_the_working_folder(machine):
     if machine.mechanism == "overlay":
         assert done.returncode == 0 and done.report["discarded"] == [str(best), f"{machine.project}/last.pt"]
     else:
-        assert done.returncode == 2 and f"stopped a write outside the working folder: '{best}'" in done.stderr
+        assert done.returncode == 2 and f"stopped a write to a real file: '{best}'" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -151,13 +151,18 @@ def test_a_script_finds_its_world_and_is_named_by_real_paths(machine):
     for path in (os.devnull, "/dev/stderr", sys.argv[1], pathlib.Path(__file__).with_name("b"), tempfile.mktemp()):
         open(path, "a").write("")
     assert {"a", "b"} < set(os.listdir()) and input() == "yes"
+    assert os.path.getmtime("runs/old") == 1000 and os.path.getsize("rows") == 2 * 10**7
     for batch in torch.utils.data.DataLoader(torch.ones(3), num_workers=1):
         helper.read(batch.cuda())
     print(os.environ["WANDB_MODE"], os.environ["NEPTUNE_MODE"], file=sys.stderr)
     helper.fail()
     """
     machine.write("train.py", script)
-    machine.env["NEPTUNE_MODE"] = "async"
+    os.utime(machine.write("runs/old/model.pt", "").parent, (1000, 1000))
+    os.truncate(machine.write("../home/.cache/large/rows", ""), 2 * 10**7)
+    (machine.project / "rows").symlink_to(machine.home / ".cache/large/rows")
+    machine.temporary = machine.temporary.rename(machine.top / "as long as the temporary folder of macOS")
+    machine.env |= {"NEPTUNE_MODE": "async", "TMPDIR": str(machine.temporary)}
     with machine.write("answer", "yes").open() as answer:
         done = machine.check("syncs", "--json", "train.py", machine.project / "a", stdin=answer)
     assert f'File "{machine.project}/helper.py", line 4' in done.stderr and "disabled async" in done.stderr
@@ -166,7 +171,7 @@ def test_a_script_finds_its_world_and_is_named_by_real_paths(machine):
 
 
 OUTSIDE = """
-import os, pathlib, shutil, sqlite3, subprocess, sys, torch
+import contextlib, os, pathlib, shutil, sqlite3, subprocess, sys, torch
 real = pathlib.Path(sys.argv[1])
 file, folder = real / "rows.csv", real / "old"
 changes = [
@@ -186,6 +191,9 @@ for number, change in enumerate(changes):
 child = subprocess.run([sys.executable, "-c", f"open({str(file)!r}, 'w')"], capture_output=True, text=True)
 assert "tensorkit stopped" in child.stderr
 folder.mkdir(exist_ok=True)
+os.mkdir("private", 0o700)
+with contextlib.suppress(OSError):
+    shutil.copytree("private", real, dirs_exist_ok=True)
 os.mkdir("links"), os.symlink(file, "links/rows"), shutil.copytree("links", "again", symlinks=True), os.remove("link")
 """
 
@@ -238,8 +246,12 @@ def test_an_ordinary_user_writes_in_a_folder_of_a_group(machine_with):
     script = (
         "import os\nopen('results/old.csv', 'a').write('!'), open('results/new.csv', 'w'), os.rename('results', 'r')"
     )
-    machine.write("train.py", f"{script}\nprint(open('r/old.csv').read())")
+    mine = machine.write("../cluster/users/me/best.pt", "").resolve()
+    script += f"\nos.replace(tempfile.mkstemp()[1], {str(mine)!r})\nprint(open('r/old.csv').read())"
+    machine.write("train.py", f"import tempfile\n{script}")
     machine.hand_over()
+    for folder in mine.parents[1:3]:
+        os.chown(folder, 0, 0)
     for path in [machine.top, machine.project, *machine.project.rglob("*")]:
         os.chown(path, 0, 4322)
         path.chmod(0o2775 if path.is_dir() else 0o664)
@@ -266,8 +278,28 @@ def test_a_disk_that_is_mounted_in_the_project_is_covered_too(machine_with):
     machine.write("../disk/rows.csv", "real"), machine.write("data/hidden", ""), machine.write("best.pt", "real")
     in_namespace(machine, "mount --bind ../disk data")
     script = "for name in 'data/rows.csv', 'best.pt':\n    open(name, 'a').write('!')\n    print(open(name).read())"
-    machine.write("train.py", script)
-    assert machine.check("syncs", "train.py").stdout.startswith("real!\nreal!\n")
+    machine.write("train.py", f"{script}\nimport os\nos.replace('data/rows.csv', 'best.pt')")
+    done = machine.check("syncs", "train.py")
+    assert done.stdout.startswith("real!\nreal!\n") and done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_a_write_through_memory_does_not_reach_the_next_run(machine_with):
+    machine = machine_with("overlay")
+    machine.env["TENSORKIT_FORCE_COPY"] = "1"
+    in_namespace(machine, f"mount -t tmpfs memory {machine.temporary}")
+    np.save(machine.project / "runs.npy", [0])
+    writes = "runs = np.memmap('runs.npy', int, 'r+', 128); assert not runs[0]; runs += 1"
+    assert machine.check("audit", study(machine, writes, leak="")).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_named_pipe_is_read(machine):
+    os.mkfifo(machine.project / "rows")
+    machine.write("train.py", "import sys\nprint(open(sys.argv[1]).read())")
+    with machine.start("-m", "tensorkit", "syncs", "train.py", "rows") as command:
+        (machine.project / "rows").write_text("1,2")
+        assert command.communicate(timeout=120)[0].startswith("1,2")
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-BY_HAND = {"__init__.py", "py.typed"}
+BY_HAND = {"__init__.py", "provenance/__init__.py", "py.typed"}
 
 
 def contents(root: Path) -> dict[Path, bytes]:
@@ -18,9 +18,9 @@ def regenerate(root: Path, copy: Path) -> None:
     """Clean and export in a copy that starts with no modules, so that an orphan shows as a difference."""
     shutil.copy(root / "settings.ini", copy)
     shutil.copytree(root / "nbs", copy / "nbs")
-    (copy / "tensorkit").mkdir()
-    for name in BY_HAND:
-        shutil.copy(root / "tensorkit" / name, copy / "tensorkit")
+    for path in (Path("tensorkit", name) for name in BY_HAND if (root / "tensorkit" / name).exists()):
+        (copy / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(root / path, copy / path)
     for command in ("nbdev_clean", "nbdev_export"):
         subprocess.run([Path(sys.executable).with_name(command)], cwd=copy, check=True)
 

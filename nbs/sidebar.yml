@@ -45,11 +45,13 @@ website:
           - contributing.ipynb
           - section: Foundations
             contents:
+              - base/features.ipynb
               - base/torch_internals.ipynb
               - base/frames.ipynb
               - base/containers.ipynb
               - base/patches.ipynb
               - base/scopes.ipynb
+              - base/loaders.ipynb
               - base/reports.ipynb
               - base/optional.ipynb
               - base/run_script.ipynb
@@ -80,7 +82,6 @@ website:
               - provenance/tags.ipynb
               - provenance/aliases.ipynb
               - provenance/last_write.ipynb
-              - provenance/hiding.ipynb
               - provenance/op_table.ipynb
               - provenance/propagate.ipynb
               - provenance/escapes.ipynb
@@ -88,11 +89,7 @@ website:
               - provenance/mode.ipynb
               - provenance/optimisers.ipynb
               - provenance/compile.ipynb
-              - provenance/declared.ipynb
-              - provenance/arguments.ipynb
               - provenance/call_scope.ipynb
-              - provenance/journal.ipynb
-              - provenance/calls.ipynb
               - provenance/datasets.ipynb
               - provenance/verdict.ipynb
               - provenance/file_format.ipynb

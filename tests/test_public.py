@@ -144,7 +144,6 @@ def test_what_the_reports_of_0_3_offer(tmp_path):
     reports = check, probe(line, x, dim=0, expect="causal"), tensorkit.audit(torch.sum, torch.rand(9), [0])
     offers = [
         *((report, "verdict reason ok to_dict") for report in reports),
-        (check, "explanation"),
         (tensorkit.read_provenance(tmp_path), "labels doubts tensors"),
         (dependencies(line, x), "zero_gradient"),
     ]

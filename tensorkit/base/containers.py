@@ -248,8 +248,8 @@ class Found:
     objects: dict[int, Any]
 
 
-def walk(value: Any, parts: Parts = parts_of, shorten: Callable[[Any, Any], Any] | None = None) -> Found:
-    "Everything that `value` holds, at any depth. `shorten` may choose among the parts of a long container."
+def walk(value: Any, parts: Parts = parts_of) -> Found:
+    "Everything that `value` holds, at any depth."
     tensors: dict[int, Tensor] = {}
     objects: dict[int, Any] = {}
     waiting: list[Collection[Any]] = [(value,)]
@@ -262,7 +262,7 @@ def walk(value: Any, parts: Parts = parts_of, shorten: Callable[[Any, Any], Any]
             elif id(item) not in objects:
                 objects[id(item)] = item
                 if inner := parts(item):
-                    waiting.append(shorten(item, inner) if len(inner) > 128 and shorten else inner)
+                    waiting.append(inner)
     return Found(tensors, objects)
 
 

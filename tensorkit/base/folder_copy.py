@@ -104,7 +104,7 @@ _LONGEST_TMPDIR = 70  # a socket's path has at most 103 bytes on macOS, and a Da
 class FolderCopy(Scratch):
     limits = (
         "This machine allows no overlay, so the script ran in a copy of its working folder, and could write nowhere "
-        "else. Give it paths that are relative to that folder: an absolute one leads to the real file."
+        "else. Start in a folder that holds all that it writes, and name those files by relative paths."
     )
 
     @cached_property
@@ -180,7 +180,8 @@ class FolderCopy(Scratch):
     def environment(self) -> dict[str, str]:
         moved = {"HOME": Path.home().resolve(), "PWD": self.cwd, **cache_folders()}
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.temporary()))
-        return {name: str(self.stand_in(path)) for name, path in moved.items()} | temporary
+        placed = {name: os.pathsep.join(map(self.place, text.split(os.pathsep))) for name, text in os.environ.items()}
+        return placed | {name: str(self.stand_in(path)) for name, path in moved.items()} | temporary
 
     def hook(self) -> tuple[Any, ...]:
         return "hook_copy", self.writable, str(self.files)

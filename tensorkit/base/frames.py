@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['stack_from', 'caller_line', 'caller_function', 'torch_callers', 'all_callers', 'direct_caller', 'calling_frames',
-           'is_installed', 'is_users', 'users_frames', 'users_lines', 'users_line', 'Line', 'warn', 'is_assigned_next']
+           'is_installed', 'is_users_module', 'is_users_own', 'is_users', 'users_frames', 'users_lines', 'users_line',
+           'Line', 'warn', 'is_assigned_next', 'as_globs']
 
 # %% ../../nbs/base/frames.ipynb #d35f1214
 import dis
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import filterfalse, takewhile
 from pathlib import PurePath
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .reports import printable
@@ -104,6 +105,20 @@ def is_installed(filename: str) -> bool:
     return "-packages/" in PurePath(filename).as_posix()
 
 
+def is_users_module(namespace: dict[str, Any]) -> bool:
+    "Whether these are the globals of a module that is in no library."
+    package = str(namespace.get("__name__")).partition(".")[0]
+    is_known = package in sys.stdlib_module_names or package in ("torch", "tensorkit")
+    return package == "__main__" or not (is_known or is_installed(namespace.get("__file__") or "-packages/"))
+
+
+def is_users_own(value: Any) -> bool:
+    "Whether a module or a class is in no library, or else the class of `value`."
+    owner: Any = value if issubclass(type(value), (type, ModuleType)) else type(value)
+    home = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
+    return home is not None and is_users_module(vars(home))
+
+
 def is_users(frame: FrameType) -> bool:
     "Whether a frame is in no library."
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -165,3 +180,14 @@ def is_assigned_next(name: str) -> bool:
         action, argument = _next_instruction(frame.f_code, frame.f_lasti)
         return action in ("STORE_SUBSCR", "STORE_SLICE") or (action, argument) == ("STORE_ATTR", name)
     return False
+
+# %% ../../nbs/base/frames.ipynb #300806e8
+def as_globs(allow: Any) -> tuple[str, ...]:
+    is_several = isinstance(allow, Iterable) and not isinstance(allow, (str, bytes))
+    globs = tuple(allow) if is_several else (allow,)
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"allow takes globs on module.function, such as '*.log_metrics', not {glob!r}")
+        if "." not in glob and not glob.startswith("*") and not glob.endswith("*"):
+            raise ValueError(f"allow={glob!r} can match no module.function; write '*.{glob}' or '{glob}.*'")
+    return globs

@@ -31,9 +31,8 @@ from .scratch import Scratch, download_caches, no_space, remove_scratch, scratch
 
 # %% ../../nbs/base/isolation.ipynb #cbf78e62
 _START = """\
-import importlib.util, sys
+import sys
 sys.path[0] = sys.argv[1]
-sys.modules["tensorkit"] = importlib.util.module_from_spec(importlib.util.find_spec("tensorkit"))
 from tensorkit.base.isolation import launch
 sys.exit(launch(sys.argv[2], int(sys.argv[3])))
 """
@@ -47,8 +46,6 @@ def launch(order: str, command: int) -> Any:
         fork_under_guard(command, if_killed=partial(remove_scratch, scratch.folder))
     scratch.begin(is_last)
     if function:
-        package: Any = sys.modules["tensorkit"]
-        package.__spec__.loader.exec_module(package)
         module, _, name = function.rpartition(".")
         return getattr(importlib.import_module(module), name)(scratch, *pickle.loads(arguments))
 

@@ -10,33 +10,55 @@ import pkgutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, wraps
 from types import new_class
 from typing import Any
 
 import torch
 
+from .features import Feature
+
 # %% ../../nbs/base/patches.ipynb #f86a5040
 class Switch:
-    "A context that is entered by the first of its users, and left by the last."
+    "A context that is entered by the first of its holders, and left by the last."
 
-    def __init__(self, context: Callable[[], AbstractContextManager[object]]) -> None:
-        self.context = context
-        self.lock, self.stack = threading.RLock(), ExitStack()
-        self.users = 0
+    def __init__(self, context: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+        self.context, self.lock, self.stack = context, threading.RLock(), ExitStack()
+        self.holders: list[object] = []
+
+    def check(self) -> None:
+        "Raise if it could not be turned on."
+
+    def turn_on(self) -> None:
+        self.stack.enter_context(self.context())
+
+    def turn_off(self) -> None:
+        self.stack.close()
+
+    def hold(self, holder: object = None) -> None:
+        with self.lock:
+            try:
+                self.holders.append(holder)
+                if len(self.holders) == 1:
+                    self.turn_on()
+            except BaseException:
+                self.release(holder)
+                raise
+
+    def release(self, holder: object = None) -> None:
+        "If Ctrl-C interrupts this, it can be called again."
+        with self.lock:
+            if holder in self.holders:
+                self.holders.remove(holder)
+            if not self.holders:
+                self.turn_off()
 
     def __enter__(self) -> None:
-        with self.lock:
-            if not self.users:
-                self.stack.enter_context(self.context())
-            self.users += 1
+        self.hold()
 
     def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.stack.close()
+        self.release()
 
 # %% ../../nbs/base/patches.ipynb #3a3d7754
 @Switch
@@ -107,47 +129,53 @@ PATCHES: list["Patch"] = []
 
 
 class Patch(Switch):
-    "Stand-ins for some targets. `when` says for how long they are in place."
+    "Stand-ins for some targets. `when` says for how long they are in place, and `feature` what needs them."
 
     def __init__(
         self,
         when: str,
         around: Mapping[str, Callable[..., Any]] | None = None,
         values: Mapping[str, Callable[[Any], Any]] | None = None,  # each makes the stand-in from the original
+        *,
+        feature: Feature | None = None,
     ) -> None:
-        super().__init__(self._in_place)
-        self.when, self.is_kept = when, False
+        super().__init__()
+        self.when = when
         self.makers = {target: _calling(function) for target, function in (around or {}).items()}
         for target, make in (values or {}).items():
             self.makers[target] = lambda replacement, make=make: make(replacement.original)  # type: ignore[misc]
         self.replacements: dict[str, _Replacement] = {}  # kept for next time, since short scopes open often
+        self.feature = feature or Feature(f"the patch that is on {when[0].lower()}{when[1:]}")
+        self.feature.needs += self.makers
+        self.feature.is_checked = False
         PATCHES.append(self)
 
-    @contextmanager
-    def _in_place(self) -> Iterator[None]:
-        try:
-            for target, make in self.makers.items():
-                _uncover(target)
-                last = self.replacements.get(target)
-                if last is None or last.current() is not last.before or last in _applied[target]:
-                    self.replacements[target] = _Replacement(target, make)
-                self.replacements[target].apply()
-            yield
-        finally:
-            for target, replacement in self.replacements.items():
-                replacement.is_active = False
-                _uncover(target)
+    def check(self) -> None:
+        self.feature.check()
+
+    def turn_on(self) -> None:
+        self.check()
+        for target, make in self.makers.items():
+            _uncover(target)
+            last = self.replacements.get(target)
+            if last is None or last.current() is not last.before or last in _applied[target]:
+                self.replacements[target] = _Replacement(target, make)
+            self.replacements[target].apply()
+
+    def turn_off(self) -> None:
+        for target, replacement in self.replacements.items():
+            replacement.is_active = False
+            _uncover(target)
 
     def keep(self) -> None:
         "Switch it on for the rest of the process."
-        if not self.is_kept:
-            self.__enter__()
-            self.is_kept = True
+        if self not in self.holders:
+            self.hold(self)
 
 # %% ../../nbs/base/patches.ipynb #367eacb1
 def live_targets() -> list[str]:
     "The targets that have an active stand-in now."
-    return [target for patch in PATCHES if patch.users for target in patch.makers]
+    return [target for patch in PATCHES if patch.holders for target in patch.makers]
 
 # %% ../../nbs/base/patches.ipynb #357e07be
 def mixed_class(mixin: type, base: type, name: str | None = None, **members: Any) -> Any:

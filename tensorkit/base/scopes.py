@@ -9,9 +9,11 @@ __all__ = ['Mode', 'OpenScope', 'Arguments', 'Entered', 'backward_heard', 'ENGIN
 # %% ../../nbs/base/scopes.ipynb #99af7248
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -20,6 +22,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from . import torch_internals
 from .containers import find_tensors
+from .frames import as_globs
 from .patches import Patch, Switch
 from tensorkit.base.torch_internals import (
     BACKWARD_DISPATCHES,
@@ -66,8 +69,6 @@ def _inserted(mode: Any, stack: list[Any]) -> list[Any]:
 
 
 def _install(mode: ScopeMode) -> None:
-    mode.scopes = open_scopes(type(mode))
-    mode.borrowed = len(mode.scopes)
     torch_internals.set_function_modes(_inserted(mode, function_modes()))
     if mode.operator_mode is not None:
         torch_internals.set_operator_modes(_inserted(mode.operator_mode, operator_modes()))
@@ -77,21 +78,10 @@ def _remove_unneeded() -> None:
     "Take off this thread's modes that have no scope left, wherever they are."
     for mode in function_modes():
         if isinstance(mode, ScopeMode) and not mode.is_needed():
-            torch_internals.set_function_modes([other for other in function_modes() if other is not mode])
             if mode.operator_mode is not None:
                 others = [other for other in operator_modes() if other is not mode.operator_mode]
                 torch_internals.set_operator_modes(others)
-
-# %% ../../nbs/base/scopes.ipynb #300806e8
-def _as_globs(allow: Any) -> tuple[str, ...]:
-    is_several = isinstance(allow, Iterable) and not isinstance(allow, (str, bytes))
-    globs = tuple(allow) if is_several else (allow,)
-    for glob in globs:
-        if not isinstance(glob, str):
-            raise TypeError(f"allow takes globs on module.function, such as '*.log_metrics', not {glob!r}")
-        if "." not in glob and not glob.startswith("*") and not glob.endswith("*"):
-            raise ValueError(f"allow={glob!r} can match no module.function; write '*.{glob}' or '{glob}.*'")
-    return globs
+            torch_internals.set_function_modes([other for other in function_modes() if other is not mode])
 
 # %% ../../nbs/base/scopes.ipynb #a18f4d3c
 OpenScope = TypeVar("OpenScope", bound="Scope")
@@ -104,15 +94,31 @@ def _current_task() -> object:
         return None
 
 
+@dataclass(eq=False)
+class _Opening:
+    "One `with` block of a scope."
+
+    mode: ScopeMode
+    earlier: int  # how often the mode had this scope before
+
+
+def _mode_to_join(kind: type[ScopeMode]) -> ScopeMode:
+    if (mode := current_mode(kind)) is None:
+        mode = kind()
+        mode.scopes = open_scopes(kind)
+        mode.borrowed = len(mode.scopes)
+    return mode
+
+
 class Scope:
     "A block that hears of a thread's torch calls through a mode of `mode_class`."
 
     def __init__(
         self, mode_class: type[ScopeMode], switches: Iterable[Switch] = (), allow: Iterable[str] | str = ()
     ) -> None:
-        self.mode_class, self.switches, self.allow = mode_class, list(switches), _as_globs(allow)
+        self.mode_class, self.switches, self.allow = mode_class, list(switches), as_globs(allow)
         self.pauses: list[object] = []  # the asyncio task that asked for each, or None
-        self._openings: list[tuple[ScopeMode, ExitStack]] = []
+        self._openings: list[_Opening] = []
 
     def is_paused(self) -> bool:
         return bool(self.pauses) and (_current_task() is None or not {None, _current_task()}.isdisjoint(self.pauses))
@@ -123,34 +129,56 @@ class Scope:
 
     @never_compile
     def __enter__(self: OpenScope) -> OpenScope:
-        with ExitStack() as switches:
+        for switch in self.switches:
+            switch.check()
+        mode = _mode_to_join(self.mode_class)
+        opening = _Opening(mode, mode.scopes.count(self))
+        try:
+            self._openings.append(opening)
             for switch in self.switches:
-                switches.enter_context(switch)
-            mode = current_mode(self.mode_class)
-            if mode is None:
-                _install(mode := self.mode_class())
+                switch.hold(opening)
+            if mode not in function_modes():
+                _install(mode)
             mode.scopes.append(self)
-            self._openings.append((mode, switches.pop_all()))
+        except BaseException:
+            self._close(opening)
+            raise
         return self
+
+    def _latest(self) -> _Opening | None:
+        "The latest opening whose mode is in reach, or else the latest of all."
+        openings = self._openings.copy()
+        return next(reversed([each for each in openings if each.mode in function_modes()] or openings), None)
+
+    def _close(self, opening: _Opening | None) -> None:
+        "Undo as much of an opening as has been done. If this is interrupted, it can be called again."
+        if opening is not None:
+            while opening.mode.scopes.count(self) > opening.earlier:
+                opening.mode.scopes.remove(self)
+            for switch in reversed(self.switches):
+                switch.release(opening)
+            with suppress(ValueError):
+                self._openings.remove(opening)
+        _remove_unneeded()
 
     def switch_on(self, switch: Switch) -> None:
         "Hold one more switch from now on, whenever the scope is open. This is for one that few scopes need."
         if switch not in self.switches:
             self.switches.append(switch)
-            for _, held in self._openings:
-                held.enter_context(switch)
+            for opening in self._openings:
+                switch.hold(opening)
 
     @never_compile
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        here = [opening for opening in self._openings.copy() if opening[0] in function_modes()]
-        openings = here or self._openings.copy()
-        if openings:
-            mode, switches = openings[-1]
-            self._openings.remove(openings[-1])
-            mode.scopes.remove(self)
-            switches.close()
-        _remove_unneeded()
-        if openings and not here and (error is None or isinstance(error, GeneratorExit)):
+        opening = None
+        try:
+            opening = self._latest()
+            is_elsewhere = opening is not None and opening.mode not in function_modes()
+            self._close(opening)
+        except KeyboardInterrupt:
+            self._close(opening or self._latest())
+            raise
+        if is_elsewhere and (error is None or isinstance(error, GeneratorExit)):
             raise RuntimeError(
                 "this scope was closed out of order: in another thread, or inside a torch call that it was watching."
                 " It may have missed calls; close it where it was opened"
@@ -176,6 +204,10 @@ Entered = TypeVar("Entered")
 
 def show_call(name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> str:
     def show(value: Any) -> str:
+        if isinstance(value, FunctionType):
+            return value.__qualname__
+        if isinstance(value, frozenset):
+            return f"{{{', '.join(sorted(map(repr, value)))}}}"
         items = value if type(value) in (list, tuple) else [value]
         return repr(value) if {str, bool}.issuperset(map(type, items)) else f"<{type(value).__name__}>"
 

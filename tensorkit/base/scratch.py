@@ -140,11 +140,12 @@ class Scratch:
         return stamp_of(stand_in) not in (None, self.before.get(stand_in))
 
     def discarded(self) -> list[str]:
-        "The real paths of the files that the run believes it has written or removed."
+        "The real paths of the files that the run believes it has written or removed, the project's first."
         changes = self.changes().items()
         paths = [path for path, (mode, *_) in changes if not (stat.S_ISDIR(mode) or stat.S_ISSOCK(mode))]
-        kept = tuple(f"{self.stand_in(cache)}{os.sep}" for cache in self.shared)
-        return [self.with_real_paths(path) for path in paths if not path.startswith(kept)]
+        kept = tuple(f"{self.stand_in(cache)}{os.sep}" for cache in [*self.shared, Path("/dev")])
+        real = [self.with_real_paths(path) for path in paths if not path.startswith(kept)]
+        return sorted(real, key=lambda path: not Path(path).is_relative_to(self.cwd))
 
     def keep_as_start(self) -> None:
         for path in filter(os.path.lexists, self.changes()):

@@ -15,15 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+import tensorkit
+from ..base.frames import as_globs
 from ..base.isolation import isolated, started, wait_for
 from ..base.reports import Report, printable
 from ..base.run_script import Program, read_program
 from ..base.scratch import Scratch
 from .running import FAILED, INTERRUPTED, Watcher, report_stream, status_of, watch
-from .seen import seen
-from .syncs import SyncWatcher
-from .track import TrackWatcher
-from ..leaks.auditing import audit_script
 
 # %% ../../nbs/cli/main.ipynb #67df8167
 class _Parser(argparse.ArgumentParser):
@@ -55,6 +53,7 @@ _STATUS = "exit status: 0 nothing found, 1 a finding, 2 an error, 3 unknown or i
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tensorkit", description="Check a PyTorch script without editing it.", epilog=_STATUS)
+    parser.add_argument("--version", action="version", version=f"tensorkit {tensorkit.__version__}")
     choices, commands = parser.add_subparsers(dest="command", required=True), {}
     for name, (job, example) in _COMMANDS.items():
         epilog = f"example:\n  tensorkit {name} {example}\n\n{_STATUS}"
@@ -108,7 +107,11 @@ def _show(options: argparse.Namespace, stream: TextIO, report: Report, status: i
 # %% ../../nbs/cli/main.ipynb #b9994aac
 def _watcher(options: argparse.Namespace) -> Watcher:
     if options.command == "syncs":
+        from tensorkit.cli.syncs import SyncWatcher
+
         return SyncWatcher(options.steps, options.allow, options.strict)
+    from tensorkit.cli.track import TrackWatcher
+
     return TrackWatcher(options.steps, options.held_out, options.allow)
 
 
@@ -118,7 +121,7 @@ def watch_here(scratch: Scratch | None, options: argparse.Namespace, program: Pr
 
 
 def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> int:
-    _watcher(options)  # a mistake in the options is found before anything is copied
+    as_globs(options.allow)  # a mistake in them is found before anything is copied
     if options.keep_files or (options.command == "track" and not options.steps):
         return watch_here(None, options, program, args)
     with (
@@ -130,11 +133,13 @@ def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> in
 # %% ../../nbs/cli/main.ipynb #fb5f038e
 def _run(options: argparse.Namespace) -> int:
     if options.command == "seen":
+        from tensorkit.cli.seen import seen
+
         report: Report = seen(options.folder, options.label)
         return _show(options, report_stream(is_apart=False), report, status_of(report))
     path, *args = options.script[options.script[0] == "--" :]
     if options.command == "audit":
-        report = audit_script(path, *args)
+        report = tensorkit.audit_script(path, *args)
         return _show(options, report_stream(is_apart=False), report, status_of(report))
     is_misplaced = options.script[0] != "--" and any(each.startswith("--held-out") for each in args)
     if options.command == "track" and not options.held_out and is_misplaced:

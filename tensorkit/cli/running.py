@@ -13,8 +13,6 @@ import warnings
 from contextlib import ExitStack
 from typing import Any, TextIO
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from ..base.isolation import exec_isolated, explained
 from ..base.reports import Report, RunReport
 from ..base.run_script import Program, exec_program, own_traceback
@@ -37,6 +35,8 @@ class Watcher(ExitStack):
         self.most_steps, self.steps, self.is_stopped = most_steps, 0, False
 
     def start(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook  # not before: `--help` needs no torch
+
         self.enter_context(register_optimizer_step_post_hook(self.after_step))
 
     def after_step(self, optimiser: Any, *_: Any) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ..base.features import SYNCS
 from ..base.frames import is_installed, torch_callers
 from ..base.patches import Patch
 from ..base.torch_internals import CONVERT_MODULE
@@ -54,7 +55,7 @@ def _starting(start: Callable[..., None], thread: threading.Thread) -> None:
     start(thread)
 
 
-_threads_invited = Patch("While `tensorkit syncs` runs a script", {"threading.Thread.start": _starting})
+_threads_invited = Patch("While `tensorkit syncs` runs a script", {"threading.Thread.start": _starting}, feature=SYNCS)
 
 # %% ../../nbs/cli/syncs.ipynb #24282bb7
 @dataclass

@@ -21,11 +21,12 @@ from torch.compiler import is_compiling
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..base.features import TRACK
 from ..base.frames import Line, stack_from, users_frames
 from ..base.patches import Patch
 from ..base.reports import Table
 from ..base.scopes import open_scopes
-from .loader_names import Labeller, Loaders, labels_named, loaders_labelled, unused_name, variables
+from .loader_names import Labeller, Loaders, labels_named, origins_noted, unused_name, variables
 from .overlap import shared_count
 from .running import Watcher, WatchReport
 from ..provenance.labels import NO_LABELS, Labels, Step, covers, union
@@ -35,7 +36,7 @@ from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
-from ..trainers.runs import LIBRARIES, THEIR_LOGGERS, Run, saving_plain, without_metrics
+from ..trainers.runs import Run, is_trainers, report_steering, saving_plain, without_metrics
 from ..trainers.tracked import library_of
 
 # %% ../../nbs/cli/track.ipynb #153cc94b
@@ -57,15 +58,14 @@ class ScriptScope(tracking):
         self.owed, self.ours = NO_LABELS, NO_LABELS
 
     def report(self, site: Site, labels: Labels, count: int, tensors: Sequence[Tensor]) -> None:
-        is_trainers = site.kind == "escape" and site.function.partition(".")[0] in (*LIBRARIES, *THEIR_LOGGERS)
-        if not (is_trainers and self.wants(site.function) and (call := self.settle())):
+        is_logging = site.kind == "escape" and is_trainers(site.function)
+        if not (is_logging and self.wants(site.function) and (call := self.report_owed())):
             super().report(site, labels, count, tensors)
         elif not covers(self.owed, labels):
             self.call, self.owed = call, union(self.owed, labels)
-            for way in _steering(call.f_locals["self"]):
-                super().report(Site("", 0, way, "", "steering"), labels, 1, ())
+            report_steering(self, _steering(call.f_locals["self"]), labels)
 
-    def settle(self) -> FrameType | None:
+    def report_owed(self) -> FrameType | None:
         "Report what is owed by a call that has returned. Give the call that is running now."
         call = _training_call()
         if self.call is not None and call is not self.call:
@@ -86,7 +86,7 @@ def _saving(save: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> A
     return saving_plain(save, obj, *args, **kwargs)
 
 
-saved_plain = Patch("While `tensorkit track` runs a script", {"torch.save": _saving})
+saved_plain = Patch("While `tensorkit track` runs a script", {"torch.save": _saving}, feature=TRACK)
 
 # %% ../../nbs/cli/track.ipynb #4dc32df7
 @dataclass
@@ -227,7 +227,9 @@ def _loading(load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: 
     return load(module, *args, **kwargs)
 
 
-_loads_heard = Patch("While `tensorkit track` runs a script", {"torch.nn.Module.load_state_dict": _loading})
+_loads_heard = Patch(
+    "While `tensorkit track` runs a script", {"torch.nn.Module.load_state_dict": _loading}, feature=TRACK
+)
 
 
 def _call_of_the_model() -> Line:
@@ -244,7 +246,7 @@ class TrackWatcher(Watcher):
 
     def start(self) -> None:
         super().start()
-        for context in (self.scope, loaders_labelled, saved_plain, _loads_heard):
+        for context in (self.scope, self.labeller, origins_noted, saved_plain, _loads_heard):
             self.enter_context(context)
         self.enter_context(register_optimizer_step_pre_hook(self.before_step))
         self.enter_context(register_module_forward_pre_hook(self.before_call))
@@ -252,13 +254,13 @@ class TrackWatcher(Watcher):
     def look(self, parameters: Any = ()) -> None:
         labels = [row.label for row in self.labeller.loaders]
         self.scope.ours = frozenset(labels)
-        self.scope.settle()
+        self.scope.report_owed()
         self.models.search(sys._getframe(), parameters)
         for model in self.models:
             note_reaches(model, self.scope, labels, self.unevaluated)
 
     def before_step(self, optimiser: Any, *_: Any) -> None:
-        self.scope.settle()
+        self.scope.report_owed()
         if optimiser not in self.optimisers:
             self.optimisers.add(optimiser)
             self.look([each for group in optimiser.param_groups for each in group["params"]])

@@ -130,7 +130,6 @@ def label_gradient(tensor: Tensor, context: Context) -> None:
         label_new(gradient, context.backward_route, clock.now)
     else:
         write_labels(gradient, context.backward_route)
-    context.note_write(gradient)
 
 # %% ../../nbs/provenance/backward.ipynb #37806555
 def _graph_behind(outputs: Any) -> tuple[list[Any], list[Tensor]]:

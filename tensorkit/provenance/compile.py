@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, fx
 
 from ..base.containers import find_tensors, leaves, storage_of, tensors_in
-from ..base.patches import Patch, locate
+from ..base.features import COMPILED, LABELS
+from ..base.frames import stack_from
+from ..base.patches import Patch
 from ..base.scopes import current_mode
 from tensorkit.base.torch_internals import (
     COLLECTIVES,
@@ -32,9 +34,9 @@ from tensorkit.base.torch_internals import (
     version,
 )
 from .aliases import write_labels
-from .hiding import current_veil
 from .labels import NO_LABELS, Route
 from .last_write import note_use
+from .mode import unreported_calls
 from .op_table import describe, written_by
 from .propagate import Context, combine, label_result
 from .tags import Tracked, clock, remove_tag, tracked_classes
@@ -116,19 +118,14 @@ def _label(result: Any, route: Route, inputs: list[Tensor], written: list[Tensor
 def run_graph(compiled: Callable[..., Any], summary: Summary, *args: Any) -> Any:
     "Run a compiled graph as one op."
     inputs = find_tensors(args, summary.constants.copy())
-    context, veil = current_mode(Context) if any_function_mode() else None, current_veil()
-    if context is None and veil is None and not any(issubclass(cls, Tracked) for cls in set(map(type, inputs))):
+    context = current_mode(Context) if any_function_mode() else None
+    if context is None and not any(issubclass(cls, Tracked) for cls in set(map(type, inputs))):
         return compiled(*args)
     route = combine("compiled graph", inputs, context)
     written = find_tensors([args[position] for position in summary.written_positions], summary.written_constants.copy())
     if context is not None:
         context.note_read(route)
         context.report("compiled graph", route.labels if summary.escapes else NO_LABELS)
-    elif veil is not None:  # the opaque call labels what it has declared
-        veil.hear(route.labels)
-        for target in written:
-            veil.note_write(target)
-        route, written = Route(veil.labels), [t for t in written if isinstance(t, Tracked) and id(t) not in veil.hidden]
     try:
         with overrides_off():  # any mode has been traced into the graph
             result = compiled(*args)
@@ -138,8 +135,7 @@ def run_graph(compiled: Callable[..., Any], summary: Summary, *args: Any) -> Any
     for tensor in find_tensors((result,), []):
         if isinstance(tensor, Tracked) and id(tensor) not in map(id, inputs):
             remove_tag(tensor)
-    labelled = _label(result if context is not None or veil is None else None, route, inputs, written, context)
-    return result if labelled is None else labelled
+    return _label(result, route, inputs, written, context)
 
 # %% ../../nbs/provenance/compile.ipynb #54547344
 def _as_plain(make_variable: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -168,6 +164,7 @@ def _as_one_op(compile_graph: Callable[..., Any], output: Any, graph: fx.GraphMo
 graphs_as_one_op = Patch(
     "From the first compilation after a label or scope",
     {MAKE_VARIABLE: _as_plain, HAS_MODES: _has_other_modes, COMPILE_GRAPH: _as_one_op},
+    feature=COMPILED,
 )
 
 # %% ../../nbs/provenance/compile.ipynb #4f191683
@@ -175,18 +172,28 @@ def _unread(read: Callable[..., Any], tracer: Any, tensor: Any, *args: Any) -> A
     return None if type(tensor) is tracked_classes[Tensor] else read(tracer, tensor, *args)
 
 
-_admitted = Patch("Likewise, in newer torch", values={FIRST_RUN_TYPES: lambda types: (*types, tracked_classes[Tensor])})
-_handler_unread = Patch("Likewise, in older torch", {READ_HANDLER: _unread})
+_admitted = Patch(
+    "From the first compilation after a label or scope, in newer torch",
+    values={FIRST_RUN_TYPES: lambda types: (*types, tracked_classes[Tensor])},
+)
+_handler_unread = Patch("From the first compilation after a label or scope, in older torch", {READ_HANDLER: _unread})
+
+
+def _is_unlabelled() -> bool:
+    "Whether the function that is being compiled has no tracked argument, and no scope is open."
+    frames = [frame for frame in stack_from(sys._getframe()) if frame.f_globals["__name__"].startswith(COMPILER)]
+    arguments = tensors_in([frame.f_locals.get("locals") for frame in frames])
+    return not (unreported_calls.holders or any(isinstance(tensor, Tracked) for tensor in arguments))
 
 
 def _starting(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    if COMPILER in sys.modules:
-        always_trace(tracked_classes[Tensor])
+    if COMPILER in sys.modules and not (COMPILED.missing() and _is_unlabelled()):
         graphs_as_one_op.keep()
+        always_trace(tracked_classes[Tensor])
         for patch in (_admitted, _handler_unread):
-            if all(hasattr(*locate(target)) for target in patch.makers):
+            if not patch.feature.missing():
                 patch.keep()
     start(*args, **kwargs)
 
 
-compiler_awaited = Patch("From the first label or scope", {START_TRACING: _starting})
+compiler_awaited = Patch("From the first label or scope", {START_TRACING: _starting}, feature=LABELS)

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import Found, fills_storage, leaves, storage_of, tensors_in, walk
+from ..base.features import SCOPES
 from ..base.patches import Patch
 from ..base.torch_internals import count_owners, overrides_off, view_base
 from .aliases import live_tensors
@@ -89,6 +90,7 @@ assignments_heard = Patch(
         "torch.nn.Module.register_buffer": _assigning,
     },
     values={"torch.nn.Module.__setattr__": _heard_setattr},
+    feature=SCOPES,
 )
 
 # %% ../../nbs/provenance/last_write.ipynb #0b78e088

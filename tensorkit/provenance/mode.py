@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['unreported_calls', 'masked_tensors', 'workers_heard', 'follow_quickly', 'handle', 'torch_function', 'TrackingMode',
-           'Recording']
+           'Recording', 'WorkerListener']
 
 # %% ../../nbs/provenance/mode.ipynb #f52e83bc
 import copy
@@ -19,16 +19,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from ..base.containers import ATOMS, find_tensors, inner_tensors, tensors_in
+from ..base.features import LABELS, SCOPES
 from ..base.frames import direct_caller
+from ..base.loaders import LoaderListener
 from ..base.patches import Patch
 from ..base.scopes import ENGINES, Scope, backward_heard, current_mode, open_scopes, paused
 from tensorkit.base.torch_internals import (
     COPY_FOR_MASKING,
-    MAKE_ITERATOR,
-    NEXT_BATCH,
     VMAP_EXIT,
     dataset_in_workers,
-    in_backward,
     in_transform,
     innermost,
     never_compile,
@@ -38,10 +37,9 @@ from tensorkit.base.torch_internals import (
 from .aliases import write_labels
 from .backward import HOOK_SETTERS, label_gradient, run_backward
 from .escapes import GIVE_MEMORY, EscapeLog, escaping, is_harmless, may_escape
-from .hiding import current_veil, veils
 from .labels import ANY_LABEL, MOST_IN_A_SET, NO_LABELS, Labels, Route, as_labels, lock, union
 from .last_write import note_use
-from .op_table import OVERWRITE, Kind, describe, written_by
+from .op_table import OVERWRITE, Kind, describe
 from .propagate import Context, Site, combine, follow, label_result
 from tensorkit.provenance.tags import (
     Tracked,
@@ -206,6 +204,7 @@ unreported_calls = Patch(
         **{f"torch.nn.parallel.comm.{name}": partial(_escaping, f"parallel.{name}") for name in _COPIES},
     },
     values={"torch.Tensor.real": _heard_property, "torch.Tensor.imag": _heard_property},
+    feature=SCOPES,
 )
 
 # %% ../../nbs/provenance/mode.ipynb #837ef722
@@ -217,7 +216,7 @@ def _with_plain_parts(copy_parts: Callable[..., None], masked: Tensor, *args: An
             remove_tag(part)
 
 
-masked_tensors = Patch("From the first label or scope", around={COPY_FOR_MASKING: _with_plain_parts})
+masked_tensors = Patch("From the first label or scope", around={COPY_FOR_MASKING: _with_plain_parts}, feature=LABELS)
 
 # %% ../../nbs/provenance/mode.ipynb #f937212a
 def _for_backward(outer: Context | None) -> Context:
@@ -240,24 +239,11 @@ def handle(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], c
     return follow(describe(func), func, types, args, kwargs, context)
 
 # %% ../../nbs/provenance/mode.ipynb #15776bb5
-def _beside_a_call(cls: Any, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    veil = current_veil()
-    for listener in [veil] if veil is not None else list(veils.values()) if in_backward() else ():
-        listener.hear(combine("", find_tensors((args, *kwargs.values()), []), None).labels)
-    result = follow_quickly(cls, func, types, args, kwargs, None, handle)
-    if veil is not None:
-        for target in find_tensors(written_by(describe(func), args, kwargs), []):
-            write_labels(target, Route(veil.labels))
-    return result
-
-
 @never_compile
 def torch_function(
     cls: Any, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
     "Run one op that has a tracked operand."
-    if veils:
-        return _beside_a_call(cls, func, types, args, kwargs or {})
     return follow_quickly(cls, func, types, args, kwargs or {}, None, handle)
 
 # %% ../../nbs/provenance/mode.ipynb #924ea73b
@@ -289,7 +275,7 @@ class TrackingMode(Context):
     def _follow(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.receivers or _needs_a_look(func):
             self._look_at(func, args, kwargs)
-        if self.backward_route is not None or self.history or in_transform():
+        if not self.is_simple or in_transform():
             return handle(func, types, args, kwargs, self)
         return follow_quickly(self.tracked, func, types, args, kwargs, self, handle)
 
@@ -314,7 +300,8 @@ class Recording(Scope):
     "A scope that follows every torch call, and records the labels that were read or escaped."
 
     history = False
-    journal: Any = None  # set while the declaration of an opaque function is being checked
+    keeps_escapes = False  # whether it keeps them from the scopes around it
+    carried: Route | None = None  # labels that every op in the scope gets
 
     def __init__(self, allow: Iterable[str] | str = ()) -> None:
         super().__init__(TrackingMode, (unreported_calls, backward_heard), allow)
@@ -323,8 +310,6 @@ class Recording(Scope):
 
     def report(self, site: Site, labels: Labels, count: int, tensors: Sequence[Tensor]) -> None:
         self.log.add(site, labels, count)
-        if self.journal is not None:
-            self.journal.note_escape(site)
 
 # %% ../../nbs/provenance/mode.ipynb #6f20ba8e
 _inboxes: WeakValueDictionary[int, EscapeLog] = WeakValueDictionary()
@@ -362,39 +347,39 @@ class _Worker:
     def collate(self, samples: Any) -> _Parcel:
         return _Parcel(self.collate_fn(samples), self.address, self.recording.log)
 
-# %% ../../nbs/provenance/mode.ipynb #068a1097
-def _watching_workers(make_iterator: Callable[[Any], Any], loader: DataLoader[Any]) -> Any:
-    if not (loader.num_workers and open_scopes(TrackingMode)):
-        return make_iterator(loader)
-    inbox, twin = EscapeLog(), copy.copy(loader)
-    _inboxes[id(inbox)] = inbox
-    worker = _Worker(loader, id(inbox))
-    vars(twin).update(worker_init_fn=worker.start, collate_fn=worker.collate)
-    iterator = make_iterator(twin)
-    iterator.tensorkit_inbox = inbox
-    return iterator
-
 # %% ../../nbs/provenance/mode.ipynb #c2d15d79
 def _report_workers(iterator: Any, mode: TrackingMode) -> None:
-    if hasattr(iterator, "tensorkit_inbox"):
+    if (inbox := getattr(iterator, "tensorkit_inbox", None)) is not None:
         with lock:
-            entries = iterator.tensorkit_inbox.take()
+            entries = inbox.take()
         for place, labels, count in entries:
             mode.report_at(place, as_labels(labels), count)
-    elif (dataset := dataset_in_workers(iterator)) is not None:
+    else:
         if not hasattr(iterator, "tensorkit_labels"):
-            iterator.tensorkit_labels = all_labels(holdings(dataset))
+            iterator.tensorkit_labels = all_labels(holdings(dataset_in_workers(iterator)))
         mode.report("workers that started before the scope", iterator.tensorkit_labels)
 
 
-def _reporting(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
-    batch = next_batch(iterator)
-    if (mode := current_mode(TrackingMode)) is not None:
-        _report_workers(iterator, mode)
-        if dataset_in_workers(iterator) is not None:
+class WorkerListener(LoaderListener):
+    def for_workers(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        if not (loader.num_workers and open_scopes(TrackingMode)):
+            return loader
+        inbox, twin = EscapeLog(), copy.copy(loader)
+        _inboxes[id(inbox)] = inbox
+        worker = _Worker(loader, id(inbox))
+        vars(twin).update(worker_init_fn=worker.start, collate_fn=worker.collate, tensorkit_inbox=inbox)
+        return twin
+
+    def on_start(self, iterator: Any, loader: DataLoader[Any]) -> DataLoader[Any]:
+        iterator.tensorkit_inbox = vars(loader).get("tensorkit_inbox")
+        return loader
+
+    def on_batch(self, iterator: Any, batch: Any) -> Any:
+        if dataset_in_workers(iterator) is not None and (mode := current_mode(TrackingMode)) is not None:
+            _report_workers(iterator, mode)
             for tensor in tensors_in(batch):  # it was made after those escapes, though it arrived before their report
                 note_change(tensor)
-    return batch
+        return batch
 
 
-workers_heard = Patch("While a `tracking` scope is open", {MAKE_ITERATOR: _watching_workers, NEXT_BATCH: _reporting})
+workers_heard = WorkerListener()

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.containers import ATOMS, find_tensors
+from ..base.containers import find_tensors
+from ..base.features import LABELS
 from ..base.patches import Patch
 from ..base.scopes import current_mode
 from tensorkit.base.torch_internals import (
@@ -28,10 +29,9 @@ from tensorkit.base.torch_internals import (
     version,
 )
 from .aliases import write_labels
-from .hiding import Veil, current_veil, tagged_labels
 from .labels import NO_LABELS, Route, covers, union
 from .propagate import Context, combine, unwatched
-from .tags import clock, note_change, record_for, tracked_classes
+from .tags import clock, note_change, record_for, tagged_labels, tracked_classes
 
 # %% ../../nbs/provenance/optimisers.ipynb #7952336a
 def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all: bool, context: Context | None) -> None:
@@ -48,8 +48,6 @@ def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all:
         writes = note_change(target)
         if writes.selectors or not covers(writes.route.labels, route.labels):
             write_labels(target, route)
-        if context is not None:
-            context.note_write(target)
 
 # %% ../../nbs/provenance/optimisers.ipynb #a0410e04
 def _label_step(
@@ -59,7 +57,7 @@ def _label_step(
     labels = tagged_labels(lasting + lists[1])
     summary = clock.now, list(map(id, lasting)), labels, writes_all
     record = record_for(lists[0][0])
-    if summary == record.last_step and not (context is not None and (context.history or context.backward_route)):
+    if summary == record.last_step and (context is None or context.is_simple):
         if context is not None:
             distinct = {id(each): each for each in labels if each}
             context.note_read(Route(reduce(union, distinct.values(), NO_LABELS)))
@@ -79,7 +77,10 @@ def _step(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context:
         lists: list[Any] = []
         shared: list[Any] = []
         for value in (*args, *kwargs.values()):
-            (lists if type(value) is list and len(value) == len(versions) else shared).append(value)
+            if isinstance(value, (list, tuple)) and len(value) == len(versions):
+                lists.append(list(value))
+            else:
+                shared.append(value)
         is_scaled = kwargs.get("grad_scale") is not None or kwargs.get("found_inf") is not None
         with overrides_off():
             writes_all = [is_scaled or version(each) != before for each, before in zip(args[1], versions, strict=True)]
@@ -87,21 +88,12 @@ def _step(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context:
                 _label_step(original.__name__, lists, find_tensors(shared, []), writes_all, context)
 
 # %% ../../nbs/provenance/optimisers.ipynb #1cfb3be1
-def _is_hidden(veil: Veil, values: list[Any]) -> bool:
-    parts = [value if type(value) is list else [value] for value in values if type(value) not in ATOMS]
-    return veil.hidden.issuperset(map(id, chain.from_iterable(parts)))
-
-
 def _as_one_op(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (len(args) < 2 or torch.compiler.is_compiling() or torch.is_grad_enabled()):
         tracked, context = tracked_classes[Tensor], current_mode(Context) if any_function_mode() else None
         classes = {*map(type, args[0]), *map(type, args[1])}
         if (context is not None or tracked in classes) and classes <= {Tensor, nn.Parameter, tracked}:
-            if context is not None or (veil := current_veil()) is None:
-                return _step(original, args, kwargs, context)
-            if _is_hidden(veil, [*args[:1], *args[2:], *kwargs.values()]):  # a gradient's labels were heard before
-                with subclasses_off():  # the opaque call answers for it
-                    return original(*args, **kwargs)
+            return _step(original, args, kwargs, context)
     return original(*args, **kwargs)
 
 
@@ -124,4 +116,5 @@ optimisers_as_one_op = Patch(
         **{f"torch.optim.{name}.{GATHER_STATE}": _gathering for name in _ELEMENT_WISE},
     },
     values=dict.fromkeys(FOREACH_TYPES, lambda types: [*types, tracked_classes[Tensor]]),
+    feature=LABELS,
 )

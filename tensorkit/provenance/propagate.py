@@ -69,11 +69,12 @@ class Context(ScopeMode):
         self.in_hooks: set[int] = set()  # threads that are in a hook whose result will be looked at
 
     @property
-    def history(self) -> bool:
-        for scope in self.scopes:  # noqa: SIM110 - every op asks, and `any` takes three times as long
-            if scope.history:
-                return True
-        return False
+    def is_simple(self) -> bool:
+        "Whether an op needs only the labels of its operands, and leaves no step in a history."
+        for scope in self.scopes:  # every op asks, and `any` takes three times as long
+            if scope.history or scope.carried is not None:
+                return False
+        return self.backward_route is None
 
     def note_read(self, route: Route) -> None:
         "An op has read values with these labels. In a backward pass, it may have changed a gradient with them."
@@ -83,31 +84,28 @@ class Context(ScopeMode):
         if self.backward_route is not None and threading.get_ident() not in self.in_hooks:
             self.backward_route = join(self.backward_route, route)
 
-    def note_write(self, target: Tensor) -> None:
-        "Labelled values have been written to `target`."
-        for scope in self.scopes:
-            if scope.journal is not None:
-                scope.journal.note_write(target)
-
     def report(self, op: str, labels: Labels, tensors: Sequence[Tensor] = ()) -> None:
         "Values with these labels, which are those of `tensors`, are about to leave torch."
         if labels and self.scopes:
             self.report_at(site_here(op), labels, 1, tensors)
 
     def report_at(self, site: Site, labels: Labels, count: int = 1, tensors: Sequence[Tensor] = ()) -> None:
-        for scope in dict.fromkeys(self.scopes):  # one may have been entered twice
+        start = max((at for at, scope in enumerate(self.scopes) if scope.keeps_escapes), default=0)
+        for scope in dict.fromkeys(self.scopes[start:]):  # one may have been entered twice
             if not scope.is_paused():
                 scope.report(site, labels, count, tensors)
 
 # %% ../../nbs/provenance/propagate.ipynb #61e6c45e
 def combine(name: str, tensors: list[Tensor], context: Context | None) -> Route:
     "The labels that the op `name` passes on after reading `tensors`."
-    if context is not None and context.history:
-        routes = [*map(route_of, tensors), context.backward_route or NO_ROUTE]
-        labels = reduce(union, [route.labels for route in routes])
-        return Route(labels, make_step(routes, name, *caller_line())) if labels else NO_ROUTE
-    start = NO_LABELS if context is None or context.backward_route is None else context.backward_route.labels
-    return Route(reduce(union, map(labels_of, tensors), start))
+    if context is None or context.is_simple:
+        return Route(reduce(union, map(labels_of, tensors), NO_LABELS))
+    routes = [*map(route_of, tensors), context.backward_route or NO_ROUTE]
+    routes += [scope.carried for scope in context.scopes if scope.carried is not None]
+    labels = reduce(union, [route.labels for route in routes])
+    if labels and any(scope.history for scope in context.scopes):
+        return Route(labels, make_step(routes, name, *caller_line()))
+    return Route(labels)
 
 # %% ../../nbs/provenance/propagate.ipynb #0a3b7c41
 class unwatched:
@@ -116,7 +114,11 @@ class unwatched:
     def __enter__(self) -> None:
         self.modes = function_modes() if any_function_mode() else None
         if self.modes:
-            set_function_modes([mode for mode in self.modes if not isinstance(mode, Context)])
+            try:
+                set_function_modes([mode for mode in self.modes if not isinstance(mode, Context)])
+            except KeyboardInterrupt:
+                set_function_modes(self.modes)
+                raise
 
     def __exit__(self, *error: object) -> None:
         if self.modes:
@@ -186,9 +188,6 @@ class Flow:
 
     def finish(self, result: Any) -> Any:
         "Label what the op wrote and returned."
-        for scope in self.context.scopes if self.context is not None else ():
-            if scope.journal is not None:
-                scope.journal.note_op(self.read, self.targets, result, bool(self.route.labels))
         if self.op.name not in ("requires_grad_", "detach_", "share_memory_"):
             for target in self.targets:
                 note_change(target)
@@ -268,8 +267,5 @@ def follow(
         return result
     if is_rebound:
         rebind_labels(args[0], combine(op.name, flow.read[1:], context))
-        for scope in context.scopes if context is not None else ():
-            if scope.journal is not None:
-                scope.journal.note_rebinding(args[0])
         return result
     return flow.finish(result)

@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..base.torch_internals import overrides_off
@@ -25,10 +24,6 @@ def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
     note_change(plain)
     add_labels(plain, Route(as_labels(set(labels))))
     return plain
-
-
-# This is what lets `torch.load(weights_only=True)` call it.
-torch.serialization.add_safe_globals([rebuild_v1])
 
 # %% ../../nbs/provenance/stored.ipynb #538f2bc1
 def _plain_twin(tensor: Tensor) -> Tensor:

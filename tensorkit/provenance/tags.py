@@ -6,8 +6,8 @@
 __all__ = ['clock', 'Tag', 'NEVER_LOOKED', 'tracked_classes', 'Clock', 'Writes', 'writes_to', 'record_for', 'note_change',
            'note_write', 'note_selection', 'selectors_among', 'note_replacement', 'forget_writes', 'caught_up',
            'Tracked', 'tracked_class', 'untracked_class', 'plain_class', 'user_attributes', 'born_at', 'set_tag',
-           'remove_tag', 'has_graph', 'labels_of', 'route_of', 'add_labels', 'label_new', 'Promise', 'promises_in',
-           'holdings', 'all_labels', 'unseen']
+           'remove_tag', 'has_graph', 'labels_of', 'tagged_labels', 'route_of', 'add_labels', 'label_new', 'Promise',
+           'promises_in', 'holdings', 'all_labels', 'unseen']
 
 # %% ../../nbs/provenance/tags.ipynb #bdb789c2
 from collections.abc import Iterable
@@ -225,6 +225,11 @@ def labels_of(tensor: Tensor) -> Labels:
     if isinstance(tensor, Tracked) and tensor._tag[1] == clock.now:
         return tensor._tag[0]
     return route_of(tensor).labels
+
+
+def tagged_labels(tensors: Iterable[Any]) -> list[Labels | None]:
+    "What the tag of each says, or None for a plain one. It is only for telling whether anything has changed."
+    return [getattr(tensor, "_tag", (None,))[0] for tensor in tensors]
 
 
 def route_of(tensor: Tensor) -> Route:

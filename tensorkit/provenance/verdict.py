@@ -68,10 +68,6 @@ class Check(Report):
     escapes: list[Escape]
     exported = ("steps", "escapes")
 
-    @property
-    def explanation(self) -> str:
-        return self.reason
-
     def __bool__(self) -> bool:
         raise TypeError("a check has three verdicts, so it is neither true nor false; write r.verdict == 'clean'")
 

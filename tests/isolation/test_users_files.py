@@ -52,7 +52,7 @@ def test_nor_is_one_outside_the_working_folder(machine):
     machine.write("train.py", LOOP.format(each="last.pt", last=str(best)))
     done = machine.check("syncs", "--json", "train.py")
     if machine.mechanism == "overlay":
-        assert done.returncode == 0 and done.report["discarded"] == [str(best), f"{machine.project}/last.pt"]
+        assert done.returncode == 0 and done.report["discarded"] == [f"{machine.project}/last.pt", str(best)]
     else:
         assert done.returncode == 2 and f"stopped a write to a real file: '{best}'" in done.stderr
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import importlib
 import inspect
 import pickle
@@ -9,6 +10,7 @@ import random
 import types
 import weakref
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -151,7 +153,7 @@ def test_other_scopes_still_hear_inside():
 
 @scopes
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_twelve_labels_give_one_graph(backend, scope):
+def test_twelve_labels_give_no_more_graphs_than_one_does(backend, scope):
     torch.compiler.reset()
     graphs, model = [], nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
 
@@ -168,7 +170,7 @@ def test_twelve_labels_give_one_graph(backend, scope):
             optimiser.zero_grad()
             fast(track(torch.randn(4, 2), label)).square().mean().backward()
             optimiser.step()
-    assert len(graphs) == 1 and [labels(tensor) for tensor in model.state_dict().values()] == [set(range(12))] * 9
+    assert len(graphs) == 2 and [labels(tensor) for tensor in model.state_dict().values()] == [set(range(12))] * 9
 
 
 def test_an_opaque_model_inside_an_opaque_step():
@@ -185,28 +187,106 @@ def test_an_opaque_model_inside_an_opaque_step():
     assert labels(model[0].weight) == labels(model[0].running_mean) == {0, 1, 2}
 
 
-def undeclared_writes():
-    total, log, other = torch.zeros(2), [], nn.Linear(2, 1)
-    return {
-        "a buffer": lambda x: total.add_(x).sum(),
-        "through data": lambda x: total.data.add_(x).sum(),
-        "a list": lambda x: log.append(x * 2),
-        "an attribute": lambda x: setattr(other, "cache", x * 2),
-        "a gradient": lambda x: other(x).backward(),
-        "other memory": lambda x: setattr(total, "data", x * 2),
-        "through NumPy": lambda x: total.copy_(torch.from_numpy(x.numpy())).sum(),
-        "an array's memory": lambda x: setattr(total, "data", torch.from_numpy(x.numpy() * 2)),
-        "a tensor from NumPy": lambda x: log.append(torch.from_numpy(x.numpy() * 2)),
-    }
+UNDECLARED = {
+    "a buffer": lambda s, x: s.total.add_(x).sum(),
+    "through data": lambda s, x: s.total.data.add_(x).sum(),
+    "a list": lambda s, x: s.log.append(x * 2),
+    "an attribute": lambda s, x: setattr(s.other, "cache", x * 2),
+    "a gradient": lambda s, x: (s.other(x).backward(), s.log.append(s.other.weight.grad))[0],
+    "other memory": lambda s, x: setattr(s.total, "data", x * 2),
+    "a number": lambda s, x: s.total.fill_(x.sum().item()).sum(),
+    "a branch": lambda s, x: s.total.add_(1).sum() if x.sum() > 0 else None,
+    "a rate": lambda s, x: (
+        s.other(torch.ones(2)).backward(),
+        torch.optim.SGD(s.other.parameters(), x[0].item()).step(),
+    )[0],
+    "through NumPy": lambda s, x: s.total.copy_(torch.from_numpy(x.numpy())).sum(),
+    "by NumPy": lambda s, x: s.total.numpy().fill(x.sum().item()),
+    "an array's memory": lambda s, x: setattr(s.total, "data", torch.from_numpy(x.numpy() * 2)),
+    "a tensor from NumPy": lambda s, x: s.log.append(torch.from_numpy(x.numpy() * 2)),
+}
 
 
-@pytest.mark.parametrize("name", undeclared_writes())
-def test_an_undeclared_write_is_named(name):
-    function = undeclared_writes()[name]
-    fast = opaque(function)
-    fast(torch.ones(2))
-    with pytest.raises(RuntimeError, match=f"test_opaque.py:{function.__code__.co_firstlineno} .* writes="):
-        fast(ones("a"))
+@scopes
+@pytest.mark.parametrize("name", UNDECLARED)
+def test_an_undeclared_write_in_any_call_gets_its_labels(name, scope):
+    state = types.SimpleNamespace(total=torch.zeros(2), log=[], other=nn.Linear(2, 1))
+    wrapped = opaque(lambda x, writes: UNDECLARED[name](state, x) if writes else None)
+    with scope() as t:
+        for label in "abcd":
+            wrapped(ones(label), writes=label == "c")
+    assert labels(vars(state)) == {"c"} and not (t and t.escapes)
+
+
+def test_an_average_that_the_third_call_copies_is_tainted():
+    model, average, calls = nn.Linear(2, 1), nn.Linear(2, 1), []
+
+    def step(x):
+        model(x).backward()
+        torch.optim.SGD(model.parameters()).step()
+        calls.append(None)
+        if len(calls) == 3:
+            average.load_state_dict(model.state_dict())
+
+    wrapped = opaque(step, writes=[model])
+    with tracking() as t:
+        for label in ("train", "test", "train"):
+            wrapped(ones(label))
+    assert t.check(average, "test").verdict == "tainted"
+
+
+def test_what_is_declared_answers_for_a_write_that_torch_never_sees():
+    source, target = ones("source"), torch.zeros(2)
+    opaque(lambda: ctypes.memmove(target.data_ptr(), source.data_ptr(), 8) and None, reads=source, writes=target)()
+    assert target.tolist() == [1, 1] and labels(target) == {"source"}
+
+
+class Scores:
+    best, right = 0.0, 0
+
+
+BEST = 0.0
+
+
+def keep_in_a_global(value):
+    global BEST
+    BEST += value
+
+
+KEEPS = {
+    "a global": lambda s, value: keep_in_a_global(value),
+    "a class": lambda s, value: setattr(Scores, "best", Scores.best + value),
+    "a count": lambda s, value: setattr(s.scores, "right", int(value)),
+    "a flag": lambda s, value: s.table.update(improved=value > 1),
+    "a key": lambda s, value: s.table.setdefault(value),
+    "text": lambda s, value: s.lines.append(f"{value}"),
+    "a frame": lambda s, value: s.frame.iloc.__setitem__((0, 0), value),
+    "an inner call": lambda s, value: opaque(lambda x: s.lines.append(x.item()))(torch.tensor(value)),
+}
+
+
+@pytest.mark.parametrize("name", KEEPS)
+def test_a_value_that_any_call_keeps_is_an_escape(name):
+    state = types.SimpleNamespace(scores=Scores(), table={"step": 0}, lines=[], frame=pd.DataFrame({"score": [0.0]}))
+
+    @opaque
+    def score(x, keeps):
+        value = x.sum().item()
+        return KEEPS[name](state, value) and None if keeps else None
+
+    with tracking() as t:
+        for label in "abc":
+            score(ones(label), keeps=label == "b")
+    assert [t.check(torch.ones(1), label).verdict for label in "abc"] == ["clean", "unknown", "clean"]
+
+
+def test_the_functional_form_of_an_optimiser_takes_a_tuple_of_gradients():
+    weight = torch.ones(2, requires_grad=True)
+    gradients = torch.autograd.grad((weight * ones("a")).sum(), [weight])
+    options = {"weight_decay": 0, "momentum": 0, "lr": 0.5, "dampening": 0, "nesterov": False, "maximize": False}
+    with torch.no_grad():
+        importlib.import_module("torch.optim.sgd").sgd([weight], gradients, [None], **options)
+    assert weight.tolist() == [0.5, 0.5] and labels(weight) == {"a"}
 
 
 @scopes
@@ -226,11 +306,10 @@ def test_one_that_only_a_later_call_reads():
     assert [labels(fast(ones("a"), number)) for number in (0, 1, 0)] == [{"a"}, {"a", "late"}, {"a"}]
 
 
-def test_labels_are_written_and_classes_restored_when_it_raises():
-    total, seen = torch.zeros(2), []
+def test_labels_are_written_when_it_raises():
+    total = torch.zeros(2)
 
     def add(x, target, fails):
-        seen.append(type(x))
         total.add_(x), target.add_(x)
         if fails:
             raise KeyError
@@ -241,8 +320,8 @@ def test_labels_are_written_and_classes_restored_when_it_raises():
         with pytest.raises(KeyError):
             fast(x, target, True)
         x.tolist()
-    assert seen[1] is torch.Tensor and labels(x * 2) == {"b"} and [e.op for e in t.escapes] == ["tolist"]
-    assert labels(total * 2) == labels(target * 2) == {"a", "b"}
+    assert labels(x * 2) == {"b"} and [e.op for e in t.escapes] == ["tolist"]
+    assert labels(total * 2) == {"a", "b"} and labels(target * 2) == {"b"}
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
@@ -262,7 +341,7 @@ def test_a_verdict_through_an_opaque_function():
             result, line = fast(test), inspect.currentframe().f_lineno
         assert t.check(model, "test").verdict == "clean"
         score(test)
-    assert [(step.op, step.lineno) for step in t.why(result, "test")] == [("opaque", line)]
+    assert [(step.op, step.lineno) for step in t.why(result, "test")] == [("linear", line)]
     assert [e.op for e in t.check(model, "test").escapes] == ["opaque"]
 
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from .batcher import NO_KEYWORDS, Batcher
+from .batcher import Batcher
 from .dtypes import limits
 from .fields import ByField
-from .request import checked_side, make_request, pad_number
+from .request import NO_KEYWORDS, checked_side, make_request, pad_number
 
 # %% ../../nbs/construct/batching.ipynb #ec47a031
 def _checked_multiple(multiple: Any) -> int:
@@ -28,6 +28,7 @@ def _checked_multiple(multiple: Any) -> int:
 
 
 def _settings(pad: Any, pad_side: Any, pad_multiple: Any, keep: Any) -> dict[str, ByField]:
+    "A `ByField` for each of these keywords that was given."
     settings = {}
     if pad is not None:
         settings["pad"] = ByField("pad", pad, pad_number)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .errors import Position
-from .request import Request, make_request
+from .request import NO_KEYWORDS, make_request
 from .stages import convert
 
-_NO_KEYWORDS, _THE_DATA = Request(), Position()
+_THE_DATA = Position()
 
 # %% ../../nbs/construct/constructor.ipynb #c3327a44
 def tensor(
@@ -41,7 +41,7 @@ def tensor(
         tokens = tensor([[1, 2], [3]], pad=0, dtype=torch.int32)
         assert tokens.tolist() == [[1, 2], [3, 0]]
     """
-    request = _NO_KEYWORDS
+    request = NO_KEYWORDS
     has_keyword = dtype is not None or device is not None or requires_grad is not None or copy is not None
     if has_keyword or pin_memory is not False or pad is not None or pad_side != "right":
         request = make_request(dtype, device, requires_grad, pin_memory, copy, pad, pad_side)

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
 from operator import attrgetter, countOf, iconcat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..base.torch_internals import in_dual_level, in_transform
-from .casts import BLOCK, Cast, Filled, cast_tensor, fault, fill
+from .casts import BLOCK, Cast, Filled, cast_fault, cast_tensor, fill
 from .dtypes import allocate, allocate_tensor, check_size, limits, torch_dtype, wrap
-from .errors import LARGE, Unfit
+from .errors import LARGE, LossyCast
 from .fill import has_graph
-from .plan import CHUNK, differ_in_length
+from .plan import CHUNK, ITEM_BYTES, differ_in_length
 from .request import Request
-from .shapes import Kinds, first_leaf, pack, recipe_for, types_in
+from .shapes import DOUBLE_DIGITS, Kinds, first_leaf, pack, recipe_for, types_in
 
 # %% ../../nbs/construct/fast_lists.ipynb #2b1d6892
 class Irregular(Exception):
@@ -62,7 +62,8 @@ def _chunks(rows: Sequence[Any], shape: tuple[int, ...], size: int) -> Iterator[
             yield _flatten(rows[start : start + size // row_size], shape[1:])
 
 # %% ../../nbs/construct/fast_lists.ipynb #4a9199c5
-def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, known: frozenset[type]) -> Tensor:
+def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, known: Kinds) -> Tensor:
+    "A tensor from regular lists of scalars, whose types include those that are `known`."
     if (so_far := recipe_for(known)) is None:
         raise Irregular
     wanted = request.dtype_for(so_far.dtype)
@@ -82,48 +83,37 @@ def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, kn
     return wrap(out.reshape(shape), cast.dtype)
 
 # %% ../../nbs/construct/fast_lists.ipynb #47d2e373
-class _Direct(NamedTuple):
-    storage: np.dtype[Any]
-    bound: float  # numbers below this size survive; 0 if there is no need to look
-    float_bound: float  # the same for floats alone
-
-
 @lru_cache(1024)
-def _direct(kinds: frozenset[type], dtype: Any, floats: Any, default: torch.dtype) -> _Direct | None:
-    "How scalars of these types can be packed with no further check, if they can."
+def _direct_packing(kinds: Kinds, dtype: Any, floats: Any, default: torch.dtype) -> tuple[Any, float]:
+    "The NumPy dtype to pack these types into, or None. Then the size that numbers must stay below, or 0 for any."
     recipe = recipe_for(kinds)
     if recipe is None or recipe.has_gaps or recipe.code not in ("?", "q", "d"):
-        return None
+        return None, 0
     wanted = Request(dtype, floats=floats).dtype_for(recipe.dtype)
     target = limits(wanted or recipe.dtype)
     if not target.native or target.kind not in {"?": "bif", "q": "if", "d": "f"}[recipe.code]:
-        return None
-    exact = 2 ** (53 if wanted else target.digits) if recipe.integers or recipe.code == "q" else math.inf
+        return None, 0
+    exact = 2 ** (DOUBLE_DIGITS if wanted else target.digits) if recipe.integers or recipe.code == "q" else math.inf
     highest = LARGE if target.name == "float32" else target.highest  # larger ones might merge
-    return _Direct(target.storage, min(exact, highest) if target.kind == "f" else 0, highest)
-
-
-def _are_small(leaves: Sequence[Any], direct: _Direct) -> bool:
-    if not direct.bound or math.hypot(*leaves) < direct.bound:
-        return True
-    return len(leaves) <= 256 and all(
-        not direct.float_bound < abs(leaf) < math.inf if type(leaf) is float else abs(float(leaf)) < direct.bound
-        for leaf in leaves
-    )
+    return target.storage, min(exact, highest) if target.kind == "f" else 0
 
 
 def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request, kinds: Kinds) -> Tensor:
-    direct = _direct(kinds, request.dtype, request.floats, torch.get_default_dtype())
-    if direct is None or not _are_small(leaves, direct):
+    "A tensor from at most a chunk of scalars, which have these types."
+    storage, bound = _direct_packing(kinds, request.dtype, request.floats, torch.get_default_dtype())
+    if storage is None or (bound and not math.hypot(*leaves) < bound):  # a NaN fails the comparison too
         return _fill_long(leaves, (len(leaves),), request, kinds).resize_(shape)
-    out: Any = np.empty(shape, direct.storage)
-    struct.pack_into(f"{len(leaves)}{direct.storage.char}", out, 0, *leaves)
+    out: Any = np.empty(shape, storage)
+    struct.pack_into(f"{len(leaves)}{storage.char}", out, 0, *leaves)
     return torch.from_numpy(out)
 
 # %% ../../nbs/construct/fast_lists.ipynb #c1dce42c
-def _fill_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, request: Request) -> Tensor:
+_SMALL_IN_A_WORKER = 2**10  # values: larger arrays are cheaper to write straight into shared memory
+
+
+def _stack_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, request: Request) -> Tensor:
     own = torch_dtype(first.dtype)
-    if own is None or not first.ndim or not 0 < first.size <= (1024 if request.is_shared else BLOCK):
+    if own is None or not first.ndim or not 0 < first.size <= (_SMALL_IN_A_WORKER if request.is_shared else BLOCK):
         raise Irregular
     cast = Cast(request.dtype_for(own) or own)
     out = allocate(shape + first.shape, cast.dtype)
@@ -137,22 +127,19 @@ def _fill_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, reques
     return wrap(out, cast.dtype)
 
 # %% ../../nbs/construct/fast_lists.ipynb #f9075af7
-_TRAITS = attrgetter("dtype", "is_cpu", "is_sparse")
-
-
 @lru_cache(256, typed=True)
-def _suits(pad: Any, dtype: torch.dtype) -> bool:
+def _pad_fits(pad: Any, dtype: torch.dtype) -> bool:
     "Whether `pad` is fit for `dtype`, and survives being passed as a double."
-    is_exact = isinstance(pad, float) or (isinstance(pad, int) and abs(pad) < 2**53)
-    return is_exact and limits(dtype).native and fault(pad, limits(dtype), inferred=True) is None
+    is_exact = isinstance(pad, float) or (isinstance(pad, int) and abs(pad) < 2**DOUBLE_DIGITS)
+    return is_exact and limits(dtype).native and cast_fault(pad, limits(dtype), inferred=True) is None
 
 
 def _pad_sequences(tensors: list[Tensor], shapes: list[Any], request: Request) -> Tensor:
-    "Tensors that differ only in length, by torch's own loop. Its backward pass would copy the gradient for each."
+    "Pad tensors that differ only in length."
     first, found = tensors[0], differ_in_length(shapes)
     if found is None or request.dtype_for(first.dtype) not in (None, first.dtype):
         raise Irregular
-    if request.is_shared or not first.is_cpu or has_graph(tensors) or not _suits(request.pad, first.dtype):
+    if request.is_shared or not first.is_cpu or has_graph(tensors) or not _pad_fits(request.pad, first.dtype):
         raise Irregular
     check_size((len(tensors), max(found[0]), *found[1]), first.itemsize)
     try:
@@ -160,9 +147,12 @@ def _pad_sequences(tensors: list[Tensor], shapes: list[Any], request: Request) -
     except RuntimeError as error:  # under `vmap`, for one
         raise Irregular from error
 
+# %% ../../nbs/construct/fast_lists.ipynb #48022fd3
+_TRAITS = attrgetter("dtype", "is_cpu", "is_sparse")
+
 
 def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, request: Request) -> Tensor:
-    check_size(shape, 8)
+    check_size(shape, ITEM_BYTES)
     check_size(shape + first.shape, first.itemsize if first.is_cpu else 0)
     tensors: Any = _flatten(rows, shape[1:])
     if types_in(tensors) != {Tensor} or first.layout is not torch.strided:
@@ -184,14 +174,18 @@ def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, r
     dtype = request.dtype_for(first.dtype)
     return stacked if dtype in (None, first.dtype) else cast_tensor(stacked, Cast(dtype or first.dtype), request.device)
 
-# %% ../../nbs/construct/fast_lists.ipynb #d1ddb00c
+# %% ../../nbs/construct/fast_lists.ipynb #7145c855
+_FEW_TENSORS = 8  # each write is a node of the graph that copies the whole gradient, so more are left to a plan
+
+
 def _fill_mixture(leaves: Sequence[Any], shape: tuple[int, ...], request: Request) -> Tensor:
     "A few Python numbers, with tensors among them that have no axes and the dtype of such a number."
     places = [(index, leaf) for index, leaf in enumerate(leaves) if type(leaf) is Tensor]
     numbers = list(leaves)
     for index, leaf in places:
         numbers[index] = 0.0 if leaf.is_floating_point() else 0
-    if len(places) > 8 or not (kinds := types_in(numbers)) <= {float, int} or in_transform() or in_dual_level():
+    kinds = types_in(numbers)
+    if len(places) > _FEW_TENSORS or not kinds <= {float, int} or in_transform() or in_dual_level():
         raise Irregular
     result = _fill_short(numbers, (len(numbers),), request, kinds)
     for index, leaf in places:
@@ -200,13 +194,13 @@ def _fill_mixture(leaves: Sequence[Any], shape: tuple[int, ...], request: Reques
         result[index] = leaf
     return result if len(shape) == 1 else result.view(shape)
 
-
+# %% ../../nbs/construct/fast_lists.ipynb #d1ddb00c
 def fill_regular(data: Any, request: Request) -> Filled | None:
     "A tensor from a scalar or from regular nested lists. None if the general route must decide."
     shape, first = first_leaf(data)
     try:
         if type(first) is np.ndarray:
-            return Filled(_fill_arrays(data, shape, first, request), True)
+            return Filled(_stack_arrays(data, shape, first, request), True)
         is_tensor = type(first) is Tensor
         if math.prod(shape) <= CHUNK and not (is_tensor and first.ndim):
             leaves = _flatten(data, shape[1:]) if shape else (data,)
@@ -217,5 +211,12 @@ def fill_regular(data: Any, request: Request) -> Filled | None:
         if is_tensor and not first.is_nested:
             return Filled(_stack_tensors(data, shape, first, request), True, has_device=True)
         return Filled(_fill_long(data, shape, request, frozenset([type(first)])), True)
-    except (Irregular, Unfit, struct.error, OverflowError, TypeError, ValueError):  # an odd item, by any name
+    except (
+        Irregular,
+        LossyCast,
+        struct.error,
+        OverflowError,
+        TypeError,
+        ValueError,
+    ):  # all that an unusual item may raise
         return None

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from tensorkit import Bounds, GreaterThan, Interval, LessThan, Positive
-from tensorkit.constraints import bounds as validation
+from tensorkit.constraints import bounds
 
 INF, NAN = math.inf, math.nan
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -188,7 +188,7 @@ def test_bounds_are_copied_and_loaded():
 
 @kinds
 def test_validation_runs_once_per_change_and_never_per_call(make):
-    with mock.patch.object(validation, "_validate", wraps=validation._validate) as spy:
+    with mock.patch.object(bounds, "_validate", wraps=bounds._validate) as spy:
         constraint = make(0.0, 1.0)
         changes = [
             constraint.double,

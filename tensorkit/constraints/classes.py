@@ -16,7 +16,15 @@ from torch import Tensor
 from ..base.torch_internals import buffers_of, overrides_off
 from .base import BoundedConstraint
 from .bounds import first_where
-from .links import LINKS, Function, inverse_softplus, link_name, log_slope, softplus
+from tensorkit.constraints.links import (
+    LINKS,
+    SOFTPLUS_THRESHOLD,
+    Function,
+    inverse_softplus,
+    link_name,
+    log_slope,
+    softplus,
+)
 
 # %% ../../nbs/constraints/classes.ipynb #a8f69c1d
 class Interval(BoundedConstraint):
@@ -33,7 +41,7 @@ class Interval(BoundedConstraint):
     """
 
     default_link = "sigmoid"
-    link_top = 1.0
+    shown_bounds = slice(None)  # the bounds that `repr` shows
     _transform: Function
     _inv_transform: Function
 
@@ -53,7 +61,7 @@ class Interval(BoundedConstraint):
         return None
 
     def transform(self, tensor: Tensor) -> Tensor:
-        "The value of a raw tensor. On a CPU scalar, the general way's calls would add a fifth to the time."
+        "The value of a raw tensor. On a CPU scalar, the base class's calls would add a fifth to the time."
         if type(self) is Interval and self._transform is torch.sigmoid and not self._faults:
             buffers = buffers_of(self)
             lower = buffers["lower_bound"]
@@ -80,21 +88,24 @@ class Interval(BoundedConstraint):
         return _intersect(self, other)
 
     def extra_repr(self) -> str:
-        bounds = [show_numbers(bound) for bound in self.shown_bounds()]
+        bounds = [show_numbers(bound) for bound in self.exact_bounds()[self.shown_bounds]]
         link = [] if self.link == self.default_link else [f"transform={self.link if self.enforced else None}"]
         return ", ".join(bounds + link)
 
-    def shown_bounds(self) -> tuple[Tensor, ...]:
-        return self.exact_bounds()
-
 # %% ../../nbs/constraints/classes.ipynb #b4c6f624
+_LARGE = 2**15  # below this many elements, making a row costs more than it saves
+_LONGEST_ROW = 15 * 2**10  # fits in the CPU's cache, and shares large factors with most sizes of layer
+_SHORTEST_ROW = 64  # a shorter one is too few vectors to gain from
+_MOST_SHOWN = 4  # more numbers would not fit in a column of a report
+
+
 def _lerp_many(lower: Tensor, upper: Tensor, share: Tensor) -> Tensor:
     "`torch.lerp`. Its CPU kernel is vectorised only if at most one operand is a scalar, so one bound becomes a row."
-    is_small = torch.compiler.is_compiling() or share.numel() < 2**15
+    is_small = torch.compiler.is_compiling() or share.numel() < _LARGE
     if is_small or lower.dim() or upper.dim() or not share.is_contiguous():
         return torch.lerp(lower, upper, share)
-    row = math.gcd(share.numel(), 15 * 2**10)
-    row = row if row >= 64 else share.numel()
+    row = math.gcd(share.numel(), _LONGEST_ROW)
+    row = row if row >= _SHORTEST_ROW else share.numel()
     return torch.lerp(lower.repeat(row), upper, share.view(-1, row)).view_as(share)
 
 
@@ -103,7 +114,7 @@ def show_numbers(tensor: Tensor) -> str:
     with overrides_off():
         if tensor.is_meta:
             return "..."
-        if tensor.numel() > 4:
+        if tensor.numel() > _MOST_SHOWN:
             return f"{tensor.min().item():.5g} … {tensor.max().item():.5g}"
         text = ", ".join(f"{number:.5g}" for number in tensor.flatten().tolist())
         return text if tensor.numel() == 1 else f"[{text}]"
@@ -122,7 +133,7 @@ class GreaterThan(Interval):
     """
 
     default_link = "softplus"
-    link_top = math.inf
+    shown_bounds = slice(0, 1)
 
     def __init__(
         self,
@@ -147,11 +158,9 @@ class GreaterThan(Interval):
     def log_slope(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         return log_slope(self._transform, raw)
 
-    def shown_bounds(self) -> tuple[Tensor, ...]:
-        return self.exact_bounds()[:1]
-
 
 def _distance(link: Function, raw: Tensor) -> Tensor:
+    "How far the value is from its one bound. A custom link may dip below 0."
     return link(raw) if link is softplus else link(raw).clamp_min(0)
 
 # %% ../../nbs/constraints/classes.ipynb #900c7fe2
@@ -168,7 +177,7 @@ class LessThan(Interval):
     """
 
     default_link = "softplus"
-    link_top = math.inf
+    shown_bounds = slice(1, 2)
 
     def __init__(
         self,
@@ -193,10 +202,8 @@ class LessThan(Interval):
     def log_slope(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         return log_slope(self._transform, -raw)
 
-    def shown_bounds(self) -> tuple[Tensor, ...]:
-        return self.exact_bounds()[1:]
-
 # %% ../../nbs/constraints/classes.ipynb #509af6e8
+# The floor of `Positive`: the smallest normal number, since subnormal ones may be flushed to 0.
 _SMALLEST = {dtype: torch.finfo(dtype).tiny for dtype in (torch.bfloat16, torch.float32, torch.float64)}
 _SMALLEST[torch.float16] = 2.0**-24  # its smallest normal number, 6e-5, is a plausible value
 
@@ -212,6 +219,8 @@ class Positive(GreaterThan):
 
         assert Positive().transform(torch.tensor(-1000.0)) > 0
     """
+
+    shown_bounds = slice(0)
 
     def __init__(
         self,
@@ -231,7 +240,7 @@ class Positive(GreaterThan):
         if self._transform is softplus and isinstance(tensor, Tensor) and not (self._faults or self._exact[0].ndim):
             smallest = _SMALLEST.get(tensor.dtype)
             if smallest is not None:
-                return torch.threshold(F.softplus(tensor, 1.0, 40.0), smallest, smallest)
+                return torch.threshold(F.softplus(tensor, 1.0, SOFTPLUS_THRESHOLD), smallest, smallest)
         return super().transform(tensor)
 
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -240,9 +249,6 @@ class Positive(GreaterThan):
     def limits(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         lower, upper = super().limits(dtype)
         return lower + _SMALLEST[dtype], upper
-
-    def shown_bounds(self) -> tuple[Tensor, ...]:
-        return ()
 
 # %% ../../nbs/constraints/classes.ipynb #d73181f4
 class Bounds(Interval):
@@ -290,6 +296,7 @@ class Bounds(Interval):
 
 
 def _pick(lower: Tensor, upper: Tensor, between: Tensor, above: Tensor, below: Tensor, free: Tensor) -> Tensor:
+    "For each element, the result that suits which of its bounds are finite."
     has_upper = upper.isfinite()
     return torch.where(lower.isfinite(), torch.where(has_upper, between, above), torch.where(has_upper, below, free))
 
@@ -318,14 +325,14 @@ def _intersect(first: Interval, second: Any) -> Interval:
 
 def _shared_link(first: Interval, second: Any) -> dict[str, Any]:
     "The keywords that pass on a link that is not the default."
-    if all(link_name(c._transform) == getattr(c, "default_link", None) or _is_standard(c) for c in (first, second)):
+    if all(link_name(c._transform) == getattr(c, "default_link", None) or _has_usual_link(c) for c in (first, second)):
         return {}
     if first._transform is not second._transform and not (first.link == link_name(second._transform) in LINKS):
         raise ValueError("cannot intersect constraints with conflicting transforms")
     return {"transform": first._transform, "inv_transform": first._inv_transform}
 
 
-def _is_standard(constraint: Any) -> bool:
+def _has_usual_link(constraint: Any) -> bool:
     "Whether a constraint, which may be GPyTorch's, has the usual link for its bounds."
     is_open = first_where(constraint.lower_bound.isinf() | constraint.upper_bound.isinf())
     return link_name(constraint._transform) == ("softplus" if is_open else "sigmoid")

@@ -17,22 +17,22 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..base.torch_internals import buffers_of, children_of, parameters_of
 from .base import Constraint
 from .bounds import BEFORE_SHARDING, is_sharded
-from .constrained import broadcast, parts, restore_v2, switch
+from .constrained import broadcast, raw_and_constraint, restore_v2, set_transform
 from tensorkit.constraints.lookup import (
     NoSuchParameter,
     Place,
     live_modules,
-    matches,
+    match_names,
     modules_in,
     places_of,
     plain_name,
 )
 from .projection import add_projection, check_value, projections_of, remove_projection
 from .supports import as_module
-from .value_cache import compute, edits_of
+from .value_cache import compute_value, edits_of
 
 # %% ../../nbs/constraints/modules.ipynb #cb2f9829
-def _check_free(path: str, parameter: Tensor, places: list[Place]) -> None:
+def _check_constrainable(path: str, parameter: Tensor, places: list[Place]) -> None:
     if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
         raise ValueError(f"'{path}' must be an initialised floating point parameter")
     for holder, key in places:
@@ -45,12 +45,10 @@ def _check_transformable(path: str, parameter: Tensor, places: list[Place]) -> N
         raise ValueError(f"cannot constrain '{path}', which is sharded; {BEFORE_SHARDING}")
     for holder, key in places:
         taken = (vars(holder), parameters_of(holder), buffers_of(holder), children_of(holder))
-        cause = None
+        cause, needed = None, (f"raw_{key}", f"raw_{key}_constraint", f"raw_{key}_link")
         if "parametrizations" in children_of(holder) and is_parametrized(holder):
             cause = "torch.nn.utils.parametrize is in use on that module, and both need to replace its class"
-        elif any(
-            name in table for name in (f"raw_{key}", f"raw_{key}_constraint", f"raw_{key}_link") for table in taken
-        ) or hasattr(type(holder), f"raw_{key}"):
+        elif any(name in table for name in needed for table in taken) or hasattr(type(holder), f"raw_{key}"):
             cause = f"the name 'raw_{key}' is taken"
         elif isinstance(holder, (nn.Embedding, nn.EmbeddingBag)) and holder.sparse:
             cause = "a sparse gradient cannot pass a constraint; use sparse=False"
@@ -61,6 +59,7 @@ def _check_transformable(path: str, parameter: Tensor, places: list[Place]) -> N
 
 
 def _overwrite(parameter: Tensor, data: Tensor) -> None:
+    "Put `data`, which may have another shape, into the same Parameter."
     parameter.grad = None  # it belongs to the other form
     with torch.no_grad():
         if data.shape != parameter.shape:
@@ -69,7 +68,7 @@ def _overwrite(parameter: Tensor, data: Tensor) -> None:
 
 # %% ../../nbs/constraints/modules.ipynb #55660544
 def _plan_transform(path: str, parameter: Tensor, places: list[Place], constraint: Constraint) -> Callable[[], None]:
-    "Check all that can fail, and return what is left to do."
+    "Check all that can fail, and return a function that makes the change."
     _check_transformable(path, parameter, places)
     is_converted = any((b.dtype, b.device) != (parameter.dtype, parameter.device) for b in constraint.bounds)
     trial = copy.deepcopy(constraint).to(parameter.dtype) if is_converted else constraint
@@ -82,7 +81,7 @@ def _plan_transform(path: str, parameter: Tensor, places: list[Place], constrain
             constraint.to(parameter.device, parameter.dtype)
         _overwrite(parameter, raw)
         for owner, key in places:
-            switch(owner, key, constraint)
+            set_transform(owner, key, constraint)
 
     return apply
 
@@ -137,13 +136,13 @@ def constrain(
     if method not in ("transform", "project"):
         raise ValueError(f"method must be 'transform' or 'project', not {method!r}")
     chosen: dict[int, tuple[str, Tensor]] = {}  # by parameter, so that a tied one counts once
-    for _, found in matches(module, name):
+    for _, found in match_names(module, name):
         for path, (owner, key) in found.items():
             chosen.setdefault(id(parameters_of(owner)[key]), (path, parameters_of(owner)[key]))
     constraint, modules, plans = as_module(constraint), modules_in(module), []
     for path, parameter in chosen.values():
         places = places_of(parameter, modules)
-        _check_free(path, parameter, places)
+        _check_constrainable(path, parameter, places)
         own = copy.deepcopy(constraint) if constraint.holders or len(chosen) > 1 else constraint
         plans.append((_PLANS[method](path, parameter, places, own), own, len(places)))
     for apply, own, count in plans:
@@ -153,8 +152,9 @@ def constrain(
 
 # %% ../../nbs/constraints/modules.ipynb #bfa8f4f2
 def _constrained_places(module: nn.Module, name: Any) -> dict[int, tuple[str, Place]]:
+    "The path and a place of each constrained parameter that `name` matches, by the parameter's id."
     chosen: dict[int, tuple[str, Place]] = {}
-    for pattern, found in matches(module, name):
+    for pattern, found in match_names(module, name):
         bound = {path: at for path, at in found.items() if plain_name(*at) != at[1] or at[1] in projections_of(at[0])}
         if not bound:
             raise NoSuchParameter(f"'{pattern}' is not a constrained parameter of {type(module).__name__}")
@@ -162,31 +162,31 @@ def _constrained_places(module: nn.Module, name: Any) -> dict[int, tuple[str, Pl
     return chosen
 
 
-def _plan_release(path: str, owner: nn.Module, key: str, modules: list[nn.Module]) -> Callable[[], None]:
+def _plan_unconstrain(path: str, owner: nn.Module, key: str, modules: list[nn.Module]) -> Callable[[], None]:
     parameter, name, value = parameters_of(owner)[key], plain_name(owner, key), None
     places = places_of(parameter, modules)
     if name != key:
-        constraint = parts(owner, name)[1]
+        constraint = raw_and_constraint(owner, name)[1]
         if is_sharded(parameter):
             raise ValueError(f"cannot unconstrain '{path}', which is sharded; {BEFORE_SHARDING}")
         if is_parametrized(owner):
             raise ValueError(f"cannot unconstrain '{path}': remove that module's parametrizations first")
         if constraint.holders != len(places):  # it is tied to something outside `module`, which must follow
             places = places_of(parameter, live_modules())
-        edits_of(owner).settle(name)
-        value = compute(parameter.detach(), constraint)
+        edits_of(owner).flush(name)
+        value = compute_value(parameter.detach(), constraint)
 
     def apply() -> None:
         if value is not None:
             _overwrite(parameter, value)
         for holder, held_as in places:
             if plain_name(holder, held_as) != held_as:
-                switch(holder, plain_name(holder, held_as), None)
+                set_transform(holder, plain_name(holder, held_as), None)
             remove_projection(holder, held_as)
 
     return apply
 
-
+# %% ../../nbs/constraints/modules.ipynb #e5339ebc
 def unconstrain(
     module: Module,  # The model, which is changed in place
     name: str | Sequence[str],  # A name, a glob or a list of them. A glob passes over parameters that are free
@@ -203,7 +203,7 @@ def unconstrain(
         assert isinstance(unconstrain(model, "weight").weight, torch.nn.Parameter)
     """
     chosen, modules = _constrained_places(module, name), modules_in(module)
-    for apply in [_plan_release(path, *place, modules) for path, place in chosen.values()]:
+    for apply in [_plan_unconstrain(path, *place, modules) for path, place in chosen.values()]:
         apply()
     return module
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from ..base.reports import Table
 from ..base.torch_internals import children_of, overrides_off, parameters_of
 from .base import Constraint, direction, just_inside, scale_of
-from .bounds import reopen_ends, round_inward, whole
+from .bounds import NAMES, repair_infinite_bounds, round_inward, unsharded
 from .classes import show_numbers
 from .projection import projections_of
-from .value_cache import compute
+from .value_cache import compute_value
 
 # %% ../../nbs/constraints/report.ipynb #7cabd99b
 @dataclass(frozen=True, eq=False)
@@ -47,18 +47,22 @@ class BoundsReport(Table[BoundsRow]):
         return row.name, *numbers, (row.at_bound or row.hint) + share
 
 # %% ../../nbs/constraints/report.ipynb #324a4705
+_ORDINARY = 10  # a value this many times its one bound, such as 1e-3 over a floor of 1e-4, is not at that bound
+_WIDEST = 500  # caps the scale at this many times the bound, so that the default margin of 2% ends at `_ORDINARY`
+_SET_STEPS = 2  # a value that was set on a bound is one `just_inside` step from it, plus rounding
+
+
 def _at_bounds(value: Tensor, push: Tensor, lower: Tensor, upper: Tensor, near: float) -> tuple[Tensor, Tensor, Tensor]:
     "Which elements are at the lower bound, at the upper, and near either. `push` is the way that a step would go."
     dtype, value, lower, upper = value.dtype, value.double(), lower.double(), upper.double()
     bound, scale = torch.where(lower.isfinite(), lower, upper).abs(), scale_of(lower, upper)
     is_open, is_free = (upper - lower).isinf(), lower != upper
-    margin = near * torch.where(is_open & (bound > 0), scale.minimum(500 * bound), scale)
-    at_most = torch.where(is_open, 10 * bound + torch.finfo(dtype).tiny, torch.inf)
+    margin = near * torch.where(is_open & (bound > 0), scale.minimum(_WIDEST * bound), scale)
+    at_most = torch.where(is_open, _ORDINARY * bound + torch.finfo(dtype).tiny, torch.inf)
     sides = []
-    for gap, inside, end, sign in zip(
-        (value - lower, upper - value), just_inside(lower, upper, dtype), (lower, upper), (-1, 1), strict=True
-    ):
-        is_there = (gap <= (2 * (inside - end).abs()).minimum(at_most)) | ((gap <= margin) & (sign * push > 0))
+    for inside, end, sign in zip(just_inside(lower, upper, dtype), (lower, upper), (-1, 1), strict=True):
+        gap = sign * (end - value)
+        is_there = (gap <= (_SET_STEPS * (inside - end).abs()).minimum(at_most)) | ((gap <= margin) & (sign * push > 0))
         sides.append(is_there & end.isfinite() & is_free)
     return sides[0], sides[1], (torch.minimum(value - lower, upper - value) <= margin) & is_free
 
@@ -72,7 +76,8 @@ def _count_outside(value: Tensor, bounds: Sequence[Tensor]) -> int:
 
 # %% ../../nbs/constraints/report.ipynb #fbcdbe52
 def _row(name: str, raw: Tensor, value: Tensor, bounds: Sequence[Tensor], rises: int, near: float) -> BoundsRow:
-    value = whole(value)
+    "The row for one parameter. `rises` is 1 if the value rises with the raw number, and -1 if it falls."
+    value = unsharded(value)
     ends = [bound.clone() for bound in bounds]
     row = BoundsRow(name, value, *(ends or (None, None)))
     if value.is_meta:
@@ -80,36 +85,33 @@ def _row(name: str, raw: Tensor, value: Tensor, bounds: Sequence[Tensor], rises:
     on_host = value.cpu()  # a real sync, which `find_syncs` should hear
     with overrides_off():
         if ends:
-            reopen_ends(ends)
+            repair_infinite_bounds(ends)
         if outside := _count_outside(on_host, ends):
             return replace(row, at_bound="outside", count=outside)
         if not ends:
             return row
         lower, upper = ends
-        push = torch.zeros(()) if raw.grad is None else -rises * whole(raw.grad).to_dense().cpu()
+        push = torch.zeros(()) if raw.grad is None else -rises * unsharded(raw.grad).to_dense().cpu()
         *sides, is_near = _at_bounds(on_host, push, *round_inward(lower.cpu(), upper.cpu(), raw.dtype), near)
         low, high = (int(side.sum()) for side in sides)
-        hint = (
-            "near one; no gradient to tell" if near and is_near.any() and raw.requires_grad and raw.grad is None else ""
-        )
+        is_unsure = near and is_near.any() and raw.requires_grad and raw.grad is None
     side: Literal["lower", "upper"] | None = None if not low + high else "lower" if low >= high else "upper"
-    return replace(row, at_bound=side, count=low + high, hint=hint)
+    return replace(row, at_bound=side, count=low + high, hint="near one; no gradient to tell" if is_unsure else "")
 
 
 def _row_for(owner: nn.Module, path: str, key: str, near: float) -> BoundsRow | None:
+    "The row for the parameter `key` of `owner`, or None if it has no constraint."
     raw, constraint = parameters_of(owner)[key], children_of(owner).get(f"{key}_constraint")
     name = f"{path}.{key if constraint is None else key.removeprefix('raw_')}".lstrip(".")
     if key in projections_of(owner):
         return _row(name, raw, raw.detach().clone(), projections_of(owner)[key].constraint.limits(raw.dtype), 1, near=0)
     if isinstance(constraint, Constraint):
-        return _row(name, raw, compute(raw.detach(), constraint), constraint.bounds, direction(constraint), near)
-    if constraint is not None and all(
-        hasattr(constraint, part) for part in ("transform", "lower_bound", "upper_bound")
-    ):
-        return _row(
-            name, raw, compute(raw.detach(), constraint), (constraint.lower_bound, constraint.upper_bound), 1, near
-        )
-    return None
+        bounds, rises = constraint.bounds, direction(constraint)
+    elif constraint is not None and all(hasattr(constraint, part) for part in ("transform", *NAMES)):  # GPyTorch's
+        bounds, rises = (constraint.lower_bound, constraint.upper_bound), 1
+    else:
+        return None
+    return _row(name, raw, compute_value(raw.detach(), constraint), bounds, rises, near)
 
 # %% ../../nbs/constraints/report.ipynb #a8b27a97
 def bounds_report(

@@ -44,10 +44,12 @@ def any_on_gpu(call: Call) -> bool:
 
 
 def on_gpu(position: int, name: str = "") -> Condition:
+    "The condition that this argument is on the GPU."
     return lambda call: bool(call.on(Side.GPU, call.argument(position, name)))
 
 # %% ../../nbs/syncs/rules.ipynb #c2db3546
 def lacks(position: int, name: str, unset: Any = None) -> Condition:
+    "The condition that this argument was left unset, in a call on the GPU."
     return lambda call: call.argument(position, name, unset) == unset and any_on_gpu(call)
 
 
@@ -71,6 +73,7 @@ def gives_second_gradient(call: Call) -> bool:
 def sorts_to_search(call: Call) -> bool:
     "With many candidates `isin` sorts them, and first makes them unique."
     elements, candidates = call.args[:2]
+    # These two numbers are those by which torch chooses between its two algorithms.
     is_large = candidates.numel() >= int(10 * elements.numel() ** 0.145)
     return is_large and not call.kwargs.get("assume_unique") and any_on_gpu(call)
 

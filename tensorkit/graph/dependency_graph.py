@@ -16,11 +16,10 @@ from torch import Tensor
 
 from ..base.containers import leaves, map_leaves
 from ..base.scopes import paused
-from ..experiments.copies import copy_value
+from ..experiments.copies import copy_value, redraw
 from ..experiments.sandbox import Sandbox, module_behind, modules_near
 from .report import Dependencies
 from .trace import Trace, named_inputs, report_on
-from ..positions.perturb import redraw
 from ..provenance.mode import TrackingMode
 from ..provenance.scope import tracking
 
@@ -28,7 +27,8 @@ from ..provenance.scope import tracking
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
-def _run(sandbox: Sandbox, fn: Callable[..., Any], args: Any, kwargs: Any) -> Dependencies:
+def _trace_once(sandbox: Sandbox, fn: Callable[..., Any], args: Any, kwargs: Any) -> Dependencies:
+    "Label the inputs and the state, run `fn` in `sandbox`, and report."
     trace, model = Trace(), module_behind(fn)
     with sandbox.run(*modules_near(fn, args, kwargs)), torch.enable_grad():
         args, kwargs = map_leaves(copy_value, (args, kwargs))
@@ -48,7 +48,7 @@ def _run(sandbox: Sandbox, fn: Callable[..., Any], args: Any, kwargs: Any) -> De
             trace.finder.restore_gradients()
 
 
-def _wake(parameter: Tensor, number: int) -> None:
+def _redraw_if_zero(parameter: Tensor, number: int) -> None:
     "Move a parameter that starts at zero, as training will."
     if parameter.requires_grad and not parameter.any():
         redraw(parameter, number)
@@ -74,10 +74,10 @@ def dependencies(
     """
     if not callable(fn):
         raise TypeError(f"dependencies needs a module or a function, not {type(fn).__name__}")
-    report = _run(Sandbox(), fn, args, kwargs)
+    report = _trace_once(Sandbox(), fn, args, kwargs)
     if report.zero_gradient:
         with suppress(Exception):  # it may take no other weights, and then the first run stands
-            later = _run(Sandbox(_wake), fn, args, kwargs).zero_gradient
+            later = _trace_once(Sandbox(_redraw_if_zero), fn, args, kwargs).zero_gradient
             report.zero_gradient = {text: why for text, why in report.zero_gradient.items() if text in later}
     return report
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..experiments.copies import copy_tensor
+from ..experiments.copies import copy_tensor, redraw
 from ..experiments.sandbox import Sandbox
 from .experiment import Evidence, Experiment
 from .padding import Padding, PaddingExperiment
-from .perturb import Disturber, Subject, allowed_matrix, checked_axis, redraw
+from .perturb import Disturber, ProbedFunction, allowed_matrix, checked_axis
 
 # %% ../../nbs/positions/probing.ipynb #677133b1
 def probe(
@@ -51,19 +51,19 @@ def probe(
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of further arguments, not {type(args).__name__}")
-    subject = Subject(fn, args, kwargs or {}, select, Sandbox(redraw if randomize else None), x.requires_grad)
+    probed = ProbedFunction(fn, args, kwargs or {}, select, Sandbox(redraw if randomize else None), x.requires_grad)
     is_about_padding = isinstance(expect, str) and expect == "padding"
     if mask is not None and not is_about_padding:
         raise ValueError("mask= is for expect='padding'; to give fn a mask, put it in args or kwargs")
     with torch.inference_mode(False):
         dim, x = checked_axis("dim", dim, x, "an input"), copy_tensor(x).detach()
         if is_about_padding:
-            experiment: Experiment = PaddingExperiment(subject, x, Padding(mask, x, dim), out_dim)
+            experiment: Experiment = PaddingExperiment(probed, x, Padding(mask, x, dim), out_dim)
         else:
-            output = subject(x)
+            output = probed(x)
             out_dim = checked_axis("out_dim", dim if out_dim is None else out_dim, output, "an output")
             allowed = allowed_matrix(expect, output.shape[out_dim], x.shape[dim])
-            experiment = Experiment(subject, Disturber(x, dim, subject.uses_accelerator(x, output)), out_dim, allowed)
-        if randomize and not subject.sandbox.roots:
+            experiment = Experiment(probed, Disturber(x, dim, probed.uses_accelerator(x, output)), out_dim, allowed)
+        if randomize and not probed.sandbox.roots:
             raise ValueError("randomize=True needs weights, and fn uses no module")
-        return experiment.conduct()
+        return experiment.run()

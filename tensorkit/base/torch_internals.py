@@ -7,7 +7,7 @@ __all__ = ['Block', 'subclasses_off', 'overrides_off', 'overrides_are_off', 'any
            'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILER', 'START_TRACING', 'MAKE_VARIABLE',
            'HAS_MODES', 'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES',
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
-           'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'FETCH_BATCH', 'PARSE_TO', 'FIND_NODE',
+           'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE',
            'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
            'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes',
            'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
@@ -435,7 +435,6 @@ START_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter.__init__"
 NEXT_BATCH = "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"
 ITERATED_DATASET = "_dataset"
 KEPT_ITERATOR = "_iterator"
-FETCH_BATCH = "_next_data"  # what `__next__` calls
 
 
 def dataset_in_workers(iterator: Any) -> Any:

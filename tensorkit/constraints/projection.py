@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..base.containers import sent_to
+from ..base.features import CONSTRAINTS
 from ..base.frames import warn
 from ..base.patches import Patch
 from ..base.torch_internals import never_compile, overrides_off, parameters_of, remove_loading_hook
@@ -125,7 +126,9 @@ def _add_param_group(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return original(*args, **kwargs)
 
 
-_optimiser_patch = Patch("From the first projection", {"torch.optim.Optimizer.add_param_group": _add_param_group})
+_optimiser_patch = Patch(
+    "From the first projection", {"torch.optim.Optimizer.add_param_group": _add_param_group}, feature=CONSTRAINTS
+)
 
 
 @cache

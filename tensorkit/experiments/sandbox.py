@@ -23,6 +23,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..base.containers import ATOMS, contents, leaves, map_leaves, walk
+from ..base.features import EXPERIMENTS
 from ..base.patches import Patch, eager
 from ..base.torch_internals import buffers_of, parameters_of, uncompiled, version
 from .copies import copy_tensor, copy_value, same_random_state
@@ -68,7 +69,9 @@ def _call_listeners(name: str, method: Callable[..., Any], self: Any, /, *args: 
 
 _METHODS = ("nn.Module.train", "nn.Module.zero_grad", "optim.Optimizer.__init__", "optim.Optimizer.zero_grad")
 _methods_patched = Patch(
-    "During one run of an experiment", {f"torch.{name}": partial(_call_listeners, name) for name in _METHODS}
+    "During one run of an experiment",
+    {f"torch.{name}": partial(_call_listeners, name) for name in _METHODS},
+    feature=EXPERIMENTS,
 )
 
 

@@ -4,13 +4,10 @@
 
 # %% auto #0
 __all__ = ['THE_GPU', 'cuda_answers', 'gpu_believed', 'Invocation', 'PretendEvent', 'PretendStream', 'PretendGenerator',
-           'PretendProperties', 'has_cuda', 'has_own_accelerator', 'type_name', 'is_pretend', 'for_the_cpu',
-           'start_pretending']
+           'PretendProperties', 'has_cuda', 'has_own_accelerator', 'type_name', 'is_pretend', 'for_the_cpu']
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #9176b9a9
-import copy
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -21,8 +18,9 @@ import torch
 from torch import Tensor
 
 from ..base.containers import map_leaves
+from ..base.features import PRETEND_GPU, SYNCS
 from ..base.patches import Patch
-from ..base.torch_internals import FETCH_BATCH, GROUP_BY_DEVICE, RECOMPUTE_CHECKS, overrides_off
+from ..base.torch_internals import GROUP_BY_DEVICE, RECOMPUTE_CHECKS, overrides_off
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #9d1a4b76
 def _gives(answer: Any) -> Callable[..., Any]:
@@ -134,6 +132,7 @@ cuda_answers = Patch(
     {target: function for name, function in _FUNCTIONS.items() for target in _homes(name)},
     values={f"torch.{name}": _gives(cls) for name, cls in (_CLASSES | {"Generator": PretendGenerator}).items()}
     | {f"torch.cuda.{kind}Tensor": _old_style for kind in _OLD_TYPES},
+    feature=SYNCS,
 )
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #012595b9
@@ -175,16 +174,17 @@ gpu_believed = Patch(
         GROUP_BY_DEVICE: _grouping,
     },
     values={RECOMPUTE_CHECKS: lambda checks: {name: partial(_undeceived, check) for name, check in checks.items()}},
+    feature=PRETEND_GPU,
 )
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #b50e6f80
 def has_cuda() -> bool:
-    return not gpu_believed.users and torch.cuda.is_available()
+    return not gpu_believed.holders and torch.cuda.is_available()
 
 
 def has_own_accelerator() -> bool:
     "Whether the machine has an accelerator that takes the place of the pretend one."
-    if gpu_believed.users or not torch.accelerator.is_available():
+    if gpu_believed.holders or not torch.accelerator.is_available():
         return False
     return getattr(torch.accelerator.current_accelerator(), "type", "mps") != "mps"
 
@@ -231,16 +231,3 @@ def for_the_cpu(name: str, call: Invocation) -> Invocation | None:
     if name in ("to", "type") and len(args) > 1 and is_pretend(args[1]):
         return func, (args[0], _on_cpu(args[1]), *args[2:]), kwargs | changes
     return (func, args, kwargs | changes) if changes else None
-
-# %% ../../nbs/gpu/fake_cuda.ipynb #ba212716
-def start_pretending(start: Callable[..., None], iterator: Any, loader: Any, on_batch: Callable[..., None]) -> None:
-    unpinned, is_pinned, reference = copy.copy(loader), bool(loader.pin_memory), weakref.ref(iterator)
-    unpinned.pin_memory = False
-    start(iterator, unpinned)
-
-    def fetch() -> Any:
-        batch = getattr(type(reference()), FETCH_BATCH)(reference())
-        on_batch(batch, is_pinned)
-        return batch
-
-    setattr(iterator, FETCH_BATCH, fetch)

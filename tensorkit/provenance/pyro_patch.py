@@ -38,7 +38,7 @@ class patch_pyro:
     def __init__(self) -> None:
         if importlib.util.find_spec("pyro") is None:
             raise ImportError("patch_pyro needs Pyro: pip install pyro-ppl")
-        if not _inside_pyro.users:
+        if not _inside_pyro.holders:
             for names in (_site_names, _graph.own, _elbo.own):
                 names.clear()
         self._undo = ExitStack()

@@ -6,49 +6,55 @@
 __all__ = ['find_syncs', 'Sync', 'SyncError', 'forbid_syncs', 'allow_syncs']
 
 # %% ../../nbs/syncs/scopes.ipynb #29500d5e
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ..base.containers import tensors_in
+from ..base.features import SYNCS
 from ..base.frames import Line
+from ..base.loaders import LoaderListener
 from ..base.patches import Patch, Switch, eager
 from ..base.reports import Table
 from ..base.scopes import backward_heard, block, open_scopes, paused
-from ..base.torch_internals import START_ITERATOR, overrides_off
-from tensorkit.gpu.fake_cuda import (
-    cuda_answers,
-    gpu_believed,
-    has_cuda,
-    has_own_accelerator,
-    is_pretend,
-    start_pretending,
-)
+from ..base.torch_internals import overrides_off
+from ..gpu.fake_cuda import cuda_answers, gpu_believed, has_cuda, has_own_accelerator, is_pretend
 from ..gpu.placement import Hint, Side
 from .findings import Finding, Origin, SyncScope
 from .modes import SyncMode
 
-# %% ../../nbs/syncs/scopes.ipynb #08f20490
-def _mark_batch(batch: Any, is_pinned: bool) -> None:
-    for scope in open_scopes(SyncMode):
-        for tensor in tensors_in(batch):
-            if scope.residency.mark(tensor) is not Side.GPU:
-                scope.residency.put(tensor, Hint.PINNED if is_pinned else Hint.MADE, alone=True)
+# %% ../../nbs/syncs/scopes.ipynb #4ba4420c
+class _BatchesMarked(LoaderListener):
+    "With no accelerator, a loader warns of `pin_memory=True`. So it runs unpinned, and its batches are marked instead."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hints: WeakKeyDictionary[Any, Hint] = WeakKeyDictionary()
+
+    def on_start(self, iterator: Any, loader: DataLoader[Any]) -> DataLoader[Any]:
+        if open_scopes(SyncMode):
+            self.hints[iterator] = Hint.PINNED if loader.pin_memory else Hint.MADE
+            loader = copy.copy(loader)
+            loader.pin_memory = False
+        return loader
+
+    def on_batch(self, iterator: Any, batch: Any) -> Any:
+        for scope in open_scopes(SyncMode) if iterator in self.hints else ():
+            for tensor in tensors_in(batch):
+                if scope.residency.mark(tensor) is not Side.GPU:
+                    scope.residency.put(tensor, self.hints[iterator], alone=True)
+        return batch
 
 
-def _start_iterator(start: Callable[..., None], iterator: Any, loader: Any) -> None:
-    if open_scopes(SyncMode):
-        start_pretending(start, iterator, loader, _mark_batch)
-    else:
-        start(iterator, loader)
-
-
-_loaders_heard = Patch("While a sync scope is open, with no accelerator", {START_ITERATOR: _start_iterator})
+_batches_marked = _BatchesMarked()
 
 # %% ../../nbs/syncs/scopes.ipynb #b900aafe
 # `torch.load` and `torch.save` move whole storages, which no mode sees. So a storage is moved as a tensor of its bytes.
@@ -119,6 +125,7 @@ _checkpoints_and_pools = Patch(
         "torch.serialization.location_tag": _saving,
         "concurrent.futures.ThreadPoolExecutor.submit": _submitting,
     },
+    feature=SYNCS,
 )
 
 
@@ -130,11 +137,12 @@ def sync_scope(
     pretend_gpu: bool = False,
 ) -> SyncScope:
     "A `SyncScope` with the patches that this machine needs."
+    SYNCS.check()
     believes = pretend_gpu and not has_cuda()
     scope = SyncScope(on_gpu, report, allow, strict, SyncMode, believes)
     scope.switches += [eager, backward_heard]  # first, so that the compiler is imported before `torch.cuda` is patched
     scope.switches += [] if has_cuda() else [cuda_answers, _checkpoints_and_pools, _no_hub_kernels]
-    scope.switches += [_loaders_heard] if believes or not has_own_accelerator() else []
+    scope.switches += [_batches_marked] if believes or not has_own_accelerator() else []
     scope.switches += [gpu_believed] if believes else []
     return scope
 

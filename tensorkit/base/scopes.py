@@ -9,7 +9,7 @@ __all__ = ['Mode', 'OpenScope', 'Arguments', 'Entered', 'backward_heard', 'ENGIN
 # %% ../../nbs/base/scopes.ipynb #99af7248
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial, wraps

@@ -4,14 +4,15 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-READY := $(VENV)/.ready-torch-$(TORCH)
+INSTALLED := $(VENV)/.ready-torch-$(TORCH)
+READY := $(VENV)/.ready-dev
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test own-copy test-slow test-gpu test-site coverage bench docs preview lab hooks nb export lint fresh
 
-demo: $(READY)
-	$(BIN)/python .ci/run_notebook.py nbs/tutorials/tour.ipynb
+demo: $(INSTALLED)
+	$(BIN)/python .ci/demo.py
 
 # nbdev_test does not export, and notebooks import each other through the package.
 test: export
@@ -72,10 +73,14 @@ lint: $(READY)
 fresh: $(READY)
 	$(BIN)/python .ci/check_fresh.py
 
-# fastai is a peer in tests and benchmarks; its own requirements would replace torch.
-$(READY): settings.ini setup.py
+$(INSTALLED): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.ready-*
+	$(BIN)/python -m pip install -q torch==$(TORCH) -e .
+	touch $@
+
+# fastai is a peer in tests and benchmarks; its own requirements would replace torch.
+$(READY): $(INSTALLED)
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-deps fastai==2.8.7
 	echo "$(CURDIR)/.ci" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/tensorkit-site.pth"

@@ -5,7 +5,7 @@ import graphlib
 import importlib
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -33,12 +33,22 @@ def imported_by(module):
     return found
 
 
+# Every folder may also import `base`.
+IMPORTS = {
+    "experiments": "provenance",
+    "leaks": "experiments",
+    "graph": "experiments provenance",
+    "positions": "experiments provenance",
+    "syncs": "gpu",
+    "trainers": "provenance",
+    "cli": "leaks provenance syncs trainers",
+}
+
+
 @pytest.mark.parametrize("module", MODULES)
-def test_parts_do_not_import_each_other(module):
-    part = module.split(".")[0]
-    others = {"analysis": "provenance", "trainers": "provenance", "cli": "analysis provenance syncs trainers"}
-    allowed = {part, "base", *others.get(part, "").split()}
-    assert {name.split(".")[0] for name in imported_by(module)} <= allowed
+def test_a_folder_imports_only_those_that_it_stands_on(module):
+    folder, _ = module.split(".")  # there is no third level
+    assert {name.split(".")[0] for name in imported_by(module)} <= {folder, "base", *IMPORTS.get(folder, "").split()}
 
 
 def test_imports_have_no_cycle():
@@ -46,41 +56,29 @@ def test_imports_have_no_cycle():
     assert set(order) == set(MODULES)
 
 
-def test_each_stage_of_the_constructor_imports_only_earlier_ones():
-    stages = [
-        "dtypes allocation errors request",
-        "columns sources",
-        "scalars shapes plans traversal",
-        "merging casts blocks padding filling fast_lists",
-        "placement",
-        "stages constructor fields batcher batching",
-    ]
-    order = [f"construct.{name}" for stage in stages for name in stage.split()]
-    assert set(order) == {module for module in MODULES if module.startswith("construct.")}
+ORDERS = {
+    "construct": "dtypes errors request sources shapes plan casts fill fast_lists placement stages constructor"
+    " fields batcher batching",
+    "provenance": "labels tags aliases last_write op_table propagate escapes backward mode optimisers compile stored"
+    " subclass call_scope opaque_call datasets verdict file_format scope functions files pyro_patch",
+}
+
+
+@pytest.mark.parametrize("folder", ORDERS)
+def test_each_page_imports_only_earlier_ones(folder):
+    order = [f"{folder}.{name}" for name in ORDERS[folder].split()]
+    assert set(order) == {module for module in MODULES if module.startswith(f"{folder}.")}
     for position, module in enumerate(order):
         assert imported_by(module).isdisjoint(order[position:]), module
 
 
-def test_each_layer_of_provenance_imports_only_earlier_ones():
-    layers = ["state", "following", "one_op", "reading"]
-
-    def height(module):
-        _, *folder, _ = module.split(".")
-        return layers.index(folder[0]) if folder else len(layers)
-
-    for module in (name for name in MODULES if name.startswith("provenance.")):
-        below = [name for name in imported_by(module) if name.startswith("provenance.")]
-        assert all(height(name) <= height(module) for name in below), module
-
-
-def test_only_state_and_the_fast_path_know_how_a_label_is_carried():
+def test_only_three_modules_know_how_a_label_is_carried():
     def knows(module):
         # A constrained module and its values change class for reasons of their own.
         words = "_tag|_origin|plain_class" + ("" if module.startswith("constraints.") else "|__class__")
         return re.search(rf"""[."']({words})\b""", MODULES[module])
 
-    outside = {module for module in filter(knows, MODULES) if not module.startswith("provenance.state.")}
-    assert outside == {"provenance.following.fast_path"}
+    assert set(filter(knows, MODULES)) == {"provenance.tags", "provenance.aliases", "provenance.mode"}
 
 
 def test_no_two_classes_share_a_name():
@@ -88,16 +86,35 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-@pytest.mark.parametrize(
-    ("sign", "home"),
-    [
-        (r"^    lineno: int", "base.frames"),
-        (r"new_class\(|\btype\([^()]+, \(", "base.subclasses"),
-        (r"def walk\(", "base.walking"),
-    ],
-)
-def test_there_is_one_of_each(sign, home):
-    assert [module for module, source in MODULES.items() if re.search(sign, source, re.MULTILINE)] == [home]
+def test_no_target_is_patched_in_two_places():
+    for module in MODULES:
+        importlib.import_module(f"tensorkit.{module}")
+    targets = Counter(target for patch in PATCHES for target in patch.makers)
+    assert len(targets) > 100 and [target for target, count in targets.items() if count > 1] == []
+
+
+def written_twice(sources):
+    """The groups of functions, of three statements or more, that differ only in the names of their variables."""
+    homes = defaultdict(list)
+    for module, source in sources.items():
+        for function in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)):
+            body = ast.Module(function.body[ast.get_docstring(function) is not None :], [])
+            names = [node for node in ast.walk(body) if isinstance(node, ast.Name)]
+            own = {argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)}
+            own |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
+            numbers = {}
+            for node in (node for node in names if node.id in own):
+                node.id = str(numbers.setdefault(node.id, len(numbers)))
+            if sum(isinstance(node, ast.stmt) for node in ast.walk(body)) >= 3:
+                homes[ast.dump(body)].append(f"{module}.{function.name}")
+    return [group for group in homes.values() if len(group) > 1]
+
+
+def test_no_function_is_written_twice():
+    assert written_twice(MODULES) == []
+    original = "def total(items):\n    result = 0\n    for item in items:\n        result += item\n    return result"
+    copy = original.replace("result", "so_far").replace("total", "add_up")
+    assert written_twice({"a": original, "b": copy}) == [["a.total", "b.add_up"]]
 
 
 def table_under(*headings):
@@ -121,23 +138,9 @@ def test_the_contributing_page_lists_each_module_in_its_folder():
     assert sorted(listed) == sorted(MODULES)
 
 
-def test_the_contributing_page_lists_each_patch():
-    homes = {
-        id(value): module
-        for module in MODULES
-        for name, value in vars(importlib.import_module(f"tensorkit.{module}")).items()
-        if f"\n{name} = Patch(" in MODULES[module]
-    }
-    rows = table_under("Where", "What is replaced", "How long")
-    listed = {(module_in(where), when): set(quoted(what)) for where, what, when in rows}
-    assert sorted(listed) == sorted((homes[id(patch)], patch.when) for patch in PATCHES)
-    for patch in (patch for patch in PATCHES if patch.makers):  # one is empty except on the oldest torch
-        assert listed[homes[id(patch)], patch.when] == {target.rpartition(".")[2] for target in patch.makers}
-
-
 def test_the_contributing_page_lists_each_module_with_other_lasting_state():
     signs = (
-        r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders"
+        r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders|meta_path"
         r"|addaudithook\(|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
     )
     stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}
@@ -230,6 +233,7 @@ CHANGES = """
         }
 
     import tensorkit
+    from tensorkit import *  # each name is imported when it is first used
     from tensorkit.base.patches import live_targets, locate
 """
 

@@ -27,6 +27,7 @@ Given = TypeVar("Given")
 
 
 def _state_of(module: nn.Module) -> list[Tensor]:
+    "The parameters and buffers of `module`, which must be able to carry a label."
     tensors = [*module.parameters(), *module.buffers()]
     if not tensors:
         raise ValueError(f"this {type(module).__name__} has no parameter or buffer that could carry a label")
@@ -38,7 +39,7 @@ def _state_of(module: nn.Module) -> list[Tensor]:
 def track_provenance(
     x: Given,  # A tensor, a module, a dataset or a DataLoader; or lists, tuples, sets, mappings and dataclasses of them
     labels: object,  # A set or frozenset is several labels; anything else, a string too, is one
-) -> Given:  # A module itself, labelled in place. For anything else a labelled twin, and `x` stays as it was
+) -> Given:  # A module itself, labelled in place. For anything else a labelled version, and `x` stays as it was
     """Put labels on data. Everything that is computed from it then carries them.
 
     Raises `TypeError` for data that cannot carry labels, such as an array, or for a label that is not hashable, and

@@ -13,9 +13,9 @@ from typing import Literal
 from torch import Tensor
 
 from ..base.scopes import show_call
-from .escapes import Escapes, complain
+from .escapes import Escapes, raise_or_warn
 from .labels import Labels, Route, Steps, as_labels, trail
-from .last_write import assignments_heard
+from .last_write import assignment_patch
 from .mode import Recording, workers_heard
 from .propagate import Site
 from .tags import holdings, unseen
@@ -23,15 +23,17 @@ from .verdict import PATIENCE, Check, Ledger, ask_ranks, judge
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
 OnEscape = Literal["record", "warn", "raise"]
-_MOST_WARNINGS = 10  # for one line, which may see a new label at every step
+_MOST_WARNINGS = 10  # enough to be noticed; one line may see a new label at every step, and would fill the screen
 
 
 def _shortest_trail(routes: list[Route], labels: Iterable[Hashable]) -> Steps:
+    "The fewest steps by which any of `labels` came along any of `routes`."
     trails = (trail(route.step, label) for label in labels for route in routes if label in route.labels)
     return min(filter(None, trails), key=len, default=Steps())
 
 
 def _checkable(x: object) -> list[Route]:
+    "The labels of each tensor in `x`. Raises if `x` has none, or could hide one."
     routes = holdings(x)
     if what := unseen(x) or ("" if routes else f"a {type(x).__name__} with no tensor"):
         raise TypeError(f"check cannot see into {what}; pass tensors, a module or an optimiser")
@@ -69,7 +71,6 @@ class tracking(Recording):
         self.on_escape, self.history = on_escape, history
         self.switches.append(workers_heard)
         self.ledger = Ledger()
-        self.note_weights = self.ledger.note_weights
         self._warnings: Counter[Site] = Counter()
 
     def __repr__(self) -> str:
@@ -80,14 +81,14 @@ class tracking(Recording):
             self.ledger.note_allowed(site, labels, tensors)
             return
         self.ledger.note_leaving(site, labels)
-        self.switch_on(assignments_heard)
+        self.switch_on(assignment_patch)
         if site.kind != "escape":
             self.ledger.handed_out.add(site, labels, count)
             return
         warns = self.log.add(site, labels, count) and self._warnings[site] < _MOST_WARNINGS
         if self.on_escape == "raise" or (self.on_escape == "warn" and warns):
             self._warnings[site] += 1
-            complain(site, labels, self.on_escape)
+            raise_or_warn(site, labels, self.on_escape)
 
     @property
     def escapes(self) -> Escapes:

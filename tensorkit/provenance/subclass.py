@@ -21,9 +21,9 @@ from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, plain_class, route_of
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
-def _describe(tensor: Tensor) -> str:
+def _repr_with_labels(tensor: Tensor) -> str:
     if any_function_mode() and tensor.layout is torch.strided and not tensor.is_nested:
-        # The real printing is hidden below, and `find_syncs` must hear of it.
+        # Printing waits for the GPU. No mode sees the real `repr` below, so give `find_syncs` a small one.
         repr(tensor.new_zeros(min(tensor.numel(), 1)))
     with overrides_off():
         parts = [repr(untracked_alias(tensor, keep_graph=False)).removesuffix(")")]
@@ -87,4 +87,4 @@ class ProvenanceTensor(Tracked):
         return format(self.item(), spec) if self.dim() == 0 and not self.is_meta else format(repr(self), spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return _describe(self)
+        return _repr_with_labels(self)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.reports import Report, Table
-from ..provenance.file_format import KIND, MOST_BYTES, is_ours
+from ..provenance.file_format import KIND, MOST_BYTES, is_provenance_file
 from ..provenance.files import read_provenance, record_beside
 from ..provenance.labels import ANY_LABEL, show_labels
 
@@ -49,7 +49,7 @@ def _read(file: Path) -> Sighted | None:
     try:
         with file.open("rb") as stream:
             contents = stream.read(MOST_BYTES + 1)
-        if not (file.name.endswith("provenance.json") or (KIND.encode() in contents and is_ours(contents))):
+        if not (file.name.endswith("provenance.json") or (KIND.encode() in contents and is_provenance_file(contents))):
             return None
         record = read_provenance(file)
     except (OSError, ValueError) as error:

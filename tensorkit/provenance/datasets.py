@@ -34,14 +34,16 @@ from .tags import Promise
 def _tell_scopes(sites: Iterable[Site], labels: Labels) -> bool:
     "Report to this thread's scopes, and say whether there are any."
     context = current_mode(Context) if any_function_mode() else None
-    for site in sites if context is not None else ():
-        context.report_at(site, labels)  # type: ignore[union-attr]
+    if context is not None:
+        for site in sites:
+            context.report_at(site, labels)
     return context is not None
 
 
-def _hand_out(kinds: set[str], labels: Labels, what: str) -> None:
-    is_heard = _tell_scopes((site_here(kind, "data") for kind in sorted(kinds)), labels)
-    if not is_heard and (others := sorted(kinds - {"text"})):
+def _report_unlabelled(kinds: set[str], labels: Labels, what: str) -> None:
+    "Tell the scopes that `what` holds these kinds of data, which cannot carry `labels`. With no scope, warn."
+    has_scope = _tell_scopes((site_here(kind, "data") for kind in sorted(kinds)), labels)
+    if not has_scope and (others := sorted(kinds - {"text"})):
         warn(f"only tensors can carry labels, so the {others[0]} in {what} has none; convert it to a tensor there")
 
 # %% ../../nbs/provenance/datasets.ipynb #6cbe9124
@@ -66,7 +68,7 @@ _FOR_A_LOADER = "have its collate_fn return tensors"
 
 
 def label_item(item: Any, labels: Labels, what: str, remedy: str | None) -> Any:
-    "`item` with labelled tensors. With no `remedy`, one that holds no tensor is only handed out."
+    "`item` with labelled tensors. One that holds no tensor raises if there is a `remedy`, and is reported if not."
     if not labels:
         return item
     if type(item) in (list, tuple) and set(map(type, item)) == {Tensor}:  # the usual batch, without the walk
@@ -79,10 +81,10 @@ def label_item(item: Any, labels: Labels, what: str, remedy: str | None) -> Any:
             kinds.add("text")
         if isinstance(leaf, NOT_DATA):
             return leaf
-        twin = tracked_alias(leaf, labels) if isinstance(leaf, Tensor) else labelled_copy(leaf, labels, kinds)
-        if twin is not leaf:
-            tracked.append(twin)
-        return twin
+        labelled = tracked_alias(leaf, labels) if isinstance(leaf, Tensor) else labelled_copy(leaf, labels, kinds)
+        if labelled is not leaf:
+            tracked.append(labelled)
+        return labelled
 
     result = map_leaves(track, item, stop=Tensor)
     if not tracked and remedy is None:
@@ -91,11 +93,11 @@ def label_item(item: Any, labels: Labels, what: str, remedy: str | None) -> Any:
         others = "".join(f"; only tensors can carry labels, not the {kind} in it" for kind in sorted(kinds)[:1])
         raise TypeError(f"{what} holds no tensor that could carry a label{others}; {remedy}")
     if kinds:
-        _hand_out(kinds, labels, what)
+        _report_unlabelled(kinds, labels, what)
     return result
 
 # %% ../../nbs/provenance/datasets.ipynb #01bcddaa
-_NO_DATASETS = (str, bytes, bytearray, memoryview, range, Tensor, nn.Module)
+_NOT_DATASETS = (str, bytes, bytearray, memoryview, range, Tensor, nn.Module)
 _SIGNS_OF_AN_ARRAY = ("__array__", "__array_interface__", "dtype", "typecode")
 
 
@@ -113,10 +115,11 @@ def is_dataset(leaf: Any) -> bool:
         return False
     cls = type(leaf)
     is_array = any(hasattr(cls, name) for name in _SIGNS_OF_AN_ARRAY)
-    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not (is_array or isinstance(leaf, _NO_DATASETS))
+    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not (is_array or isinstance(leaf, _NOT_DATASETS))
 
 # %% ../../nbs/provenance/datasets.ipynb #c7ef1482
 def _is_raw_data(value: Any, dataset: Any, statistic: Any = (float, np.floating)) -> bool:
+    "Whether `value` holds the data of `dataset` outside tensors, or a number of the type `statistic`."
     if isinstance(value, Mapping):
         return any(_is_raw_data(part, dataset, statistic) for part in value.values())
     first = value[:1] if type(value) in (list, tuple) else value
@@ -151,8 +154,8 @@ class Labelled(Promise):
             raise AttributeError(name)
         value = getattr(self.unlabelled, name)
         if inspect.ismethod(value):
-            return lambda *args, **kwargs: _passed_on(self, value(*args, **kwargs), numbers.Number)
-        return _passed_on(self, value)
+            return lambda *args, **kwargs: _label_attribute(self, value(*args, **kwargs), numbers.Number)
+        return _label_attribute(self, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.unlabelled, name, value)
@@ -166,23 +169,26 @@ class Labelled(Promise):
         return label_item(item, self.provenance, "an item of a labelled dataset", _FOR_A_DATASET)
 
 
-def _passed_on(dataset: Labelled, value: Any, statistic: Any = (float, np.floating)) -> Any:
+def _label_attribute(dataset: Labelled, value: Any, statistic: Any = (float, np.floating)) -> Any:
     "What an attribute or a method of the original gave, with the labels where it can carry them."
     labels, datasets = dataset.provenance, (Dataset, type(dataset.unlabelled))
     if isinstance(value, datasets):
         return label_dataset(value, labels, dataset.raw_reads)
     if isinstance(value, Iterator):
-        return (_passed_on(dataset, item) if tensors_in(item) else _read_raw(dataset, item) for item in value)
+        return (
+            _label_attribute(dataset, item) if tensors_in(item) else _note_raw_read(dataset, item) for item in value
+        )
     sample = value[:1] if type(value) is list else value  # a list of a million file names is not searched
     found = [leaf for _, leaf in leaves(sample, stop=datasets)]
     if any(isinstance(leaf, datasets) for leaf in found):
-        return map_leaves(partial(_passed_on, dataset), value, stop=datasets)
+        return map_leaves(partial(_label_attribute, dataset), value, stop=datasets)
     if any(isinstance(leaf, Tensor) for leaf in found):
         return dataset._label(value)
-    return _read_raw(dataset, value) if _is_raw_data(value, dataset.unlabelled, statistic) else value
+    return _note_raw_read(dataset, value) if _is_raw_data(value, dataset.unlabelled, statistic) else value
 
 
-def _read_raw(dataset: Labelled, value: Any) -> Any:
+def _note_raw_read(dataset: Labelled, value: Any) -> Any:
+    "Return `value`, and tell the open scopes that it was read, or else later ones."
     kind = type(value).__name__
     if dataset.provenance and not _tell_scopes([site_here(kind, "data")], dataset.provenance):
         dataset.raw_reads.add(site_here(kind, "data before the scope"))
@@ -211,7 +217,7 @@ class LabelledStream(Labelled, IterableDataset[Any]):
 
 
 class SizedLabelledStream(LabelledStream):
-    "One that has a length. Trainers ask whether the method is there."
+    "A labelled stream with a length. It is a class of its own, since trainers ask whether `__len__` is there."
 
     def __len__(self) -> int:
         return len(self.unlabelled)
@@ -257,6 +263,7 @@ class LabelledBatches:
 
 
 def _blank_loader(cls: Any, labels: Labels) -> Any:
+    "A loader of the class `cls`, with no attributes yet. A subclass gets `LabelledBatches` mixed in."
     if issubclass(cls, LabelledBatches):
         cls, labels = cls.loader_class, union(cls.batch_labels, labels)
     if cls is not DataLoader:
@@ -266,12 +273,12 @@ def _blank_loader(cls: Any, labels: Labels) -> Any:
 
 def label_loader(loader: DataLoader[Any], labels: Labels) -> DataLoader[Any]:
     "A loader that gives the batches of `loader`, labelled."
-    twin: DataLoader[Any] = _blank_loader(type(loader), labels)
+    labelled: DataLoader[Any] = _blank_loader(type(loader), labels)
     for name, value in vars(loader).items():
-        if isinstance(value, DataLoader):  # one that has been prepared by a library may only front another
+        if isinstance(value, DataLoader):  # a library may wrap one loader in another
             value = label_loader(value, labels)
         is_log = type(value) is list and name != "dataset"  # Lightning logs assignments, to repeat them
-        vars(twin)[name] = None if name == KEPT_ITERATOR else copy.copy(value) if is_log else value
-    if "collate_fn" in vars(twin):
-        twin.collate_fn = LabelledCollate(loader.collate_fn, labels)
-    return twin
+        vars(labelled)[name] = None if name == KEPT_ITERATOR else copy.copy(value) if is_log else value
+    if "collate_fn" in vars(labelled):
+        labelled.collate_fn = LabelledCollate(loader.collate_fn, labels)
+    return labelled

@@ -34,17 +34,20 @@ from .propagate import Context, combine, unwatched
 from .tags import clock, note_change, record_for, tagged_labels, tracked_classes
 
 # %% ../../nbs/provenance/optimisers.ipynb #7952336a
-def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all: bool, context: Context | None) -> None:
-    route = combine(name, lane + shared, context)
+def _label_parameter(
+    name: str, own: list[Tensor], shared: list[Tensor], writes_all: bool, context: Context | None
+) -> None:
+    "Move the labels for one update. `own` is a parameter, its gradient and its state."
+    route = combine(name, own + shared, context)
     if not route.labels:
-        for target in lane:
+        for target in own:
             note_change(target)
         return
     if context is not None:
         context.note_read(route)
-    parameter, _, *state = lane
+    parameter, _, *state = own
     shape = parameter.shape
-    for target in lane if writes_all else [parameter, *(tensor for tensor in state if tensor.shape == shape)]:
+    for target in own if writes_all else [parameter, *(tensor for tensor in state if tensor.shape == shape)]:
         writes = note_change(target)
         if writes.selectors or not covers(writes.route.labels, route.labels):
             write_labels(target, route)
@@ -53,6 +56,7 @@ def _label_lane(name: str, lane: list[Tensor], shared: list[Tensor], writes_all:
 def _label_step(
     name: str, lists: list[Any], shared: list[Tensor], writes_all: list[bool], context: Context | None
 ) -> None:
+    "Move the labels for each parameter. The `lists` are the parameters, the gradients, and each kind of state."
     lasting = [*shared, *lists[0], *chain.from_iterable(lists[2:])]  # gradients come and go
     labels = tagged_labels(lasting + lists[1])
     summary = clock.now, list(map(id, lasting)), labels, writes_all
@@ -62,12 +66,13 @@ def _label_step(
             distinct = {id(each): each for each in labels if each}
             context.note_read(Route(reduce(union, distinct.values(), NO_LABELS)))
         return
-    for is_written, *lane in zip(writes_all, *lists, strict=True):
-        _label_lane(name, [item for item in lane if item is not None], shared, is_written, context)
-    record.last_step = summary  # if that changed a label, the clock has moved on
+    for is_written, *own in zip(writes_all, *lists, strict=True):
+        _label_parameter(name, [item for item in own if item is not None], shared, is_written, context)
+    record.last_step = summary  # if this step changed a label, `clock.now` will not match next time
 
 
-def _step(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None) -> Any:
+def _run_step(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None) -> Any:
+    "Call an optimiser's function with no tracking inside, and then move the labels."
     with overrides_off():
         versions = list(map(version, args[1]))
     try:
@@ -93,16 +98,16 @@ def _as_one_op(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         tracked, context = tracked_classes[Tensor], current_mode(Context) if any_function_mode() else None
         classes = {*map(type, args[0]), *map(type, args[1])}
         if (context is not None or tracked in classes) and classes <= {Tensor, nn.Parameter, tracked}:
-            return _step(original, args, kwargs, context)
+            return _run_step(original, args, kwargs, context)
     return original(*args, **kwargs)
 
 
-def _gathering(gather: Callable[..., Any], optimiser: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    "Before a step, an optimiser asks each parameter many questions, and reads no value."
+def _gather_untracked(gather: Callable[..., Any], optimiser: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    "Run `_init_group` without tracking: it reads each parameter's dtype, layout and the like, and no value."
     tracked, classes = tracked_classes[Tensor], set(map(type, group["params"]))
-    is_ours = tracked in classes and classes <= {Tensor, nn.Parameter, tracked}
+    is_tracked = tracked in classes and classes <= {Tensor, nn.Parameter, tracked}
     has_other_modes = any_function_mode() and not all(isinstance(mode, Context) for mode in function_modes())
-    if not is_ours or has_other_modes or torch.compiler.is_compiling() or in_backward():
+    if not is_tracked or has_other_modes or torch.compiler.is_compiling() or in_backward():
         return gather(optimiser, group, *args, **kwargs)
     with overrides_off():
         return gather(optimiser, group, *args, **kwargs)
@@ -113,7 +118,7 @@ optimisers_as_one_op = Patch(
     "From the first label or scope",
     around={
         **{f"torch.optim.{name.lower()}.{name.lower()}": _as_one_op for name in _ELEMENT_WISE},
-        **{f"torch.optim.{name}.{GATHER_STATE}": _gathering for name in _ELEMENT_WISE},
+        **{f"torch.optim.{name}.{GATHER_STATE}": _gather_untracked for name in _ELEMENT_WISE},
     },
     values=dict.fromkeys(FOREACH_TYPES, lambda types: [*types, tracked_classes[Tensor]]),
     feature=LABELS,

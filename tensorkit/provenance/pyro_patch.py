@@ -69,13 +69,13 @@ def _get(x: Any) -> frozenset[Hashable]:
 class _Sites:
     "Provenance functions that handle only the site names which one of Pyro's algorithms has used."
 
-    def __init__(self, everyones: set[Hashable]) -> None:
-        self.own: set[Hashable] = set()
-        self.everyones = everyones
+    def __init__(self, all_names: set[Hashable]) -> None:
+        self.own: set[Hashable] = set()  # what `get` reports
+        self.all_names = all_names  # those of every algorithm, which `detach` strips
 
     def track(self, x: Any, provenance: frozenset[Hashable]) -> Any:
         self.own |= provenance
-        self.everyones |= provenance
+        self.all_names |= provenance
         return _track(x, provenance)
 
     def get(self, x: Any) -> frozenset[Hashable]:
@@ -86,7 +86,7 @@ class _Sites:
 
     def _detach_leaf(self, leaf: Any) -> Any:
         labels = _get(leaf) if isinstance(leaf, Tensor) else frozenset()
-        kept = labels - self.everyones
+        kept = labels - self.all_names
         if kept == labels:
             return leaf
         origin = unchanged_origin(leaf)  # Pyro finds a parameter in its store by identity
@@ -97,7 +97,7 @@ class _Sites:
 # %% ../../nbs/provenance/pyro_patch.ipynb #a08df8fd
 _site_names: set[Hashable] = set()
 _graph, _elbo = _Sites(_site_names), _Sites(_site_names)
-_OURS: dict[str, Any] = {
+_REPLACEMENTS: dict[str, Any] = {
     "ops.provenance.ProvenanceTensor": ProvenanceTensor,
     "ops.provenance.track_provenance": _track,
     "ops.provenance.get_provenance": _get,
@@ -113,5 +113,5 @@ _OURS: dict[str, Any] = {
 }
 _inside_pyro = Patch(
     "Until `patch_pyro` is undone",
-    values={f"pyro.{name}": partial(lambda ours, theirs: ours, ours) for name, ours in _OURS.items()},
+    values={f"pyro.{name}": partial(lambda ours, theirs: ours, ours) for name, ours in _REPLACEMENTS.items()},
 )

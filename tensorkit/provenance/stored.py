@@ -26,11 +26,11 @@ def rebuild_v1(plain: Tensor, labels: tuple[Hashable, ...]) -> Tensor:
     return plain
 
 # %% ../../nbs/provenance/stored.ipynb #538f2bc1
-def _plain_twin(tensor: Tensor) -> Tensor:
+def _plain_leaf(tensor: Tensor) -> Tensor:
     "A leaf with the memory, the attributes and the untracked class of `tensor`."
-    twin = dressed_as(untracked_alias(tensor, keep_graph=False), tensor)
+    plain = dressed_as(untracked_alias(tensor, keep_graph=False), tensor)
     with overrides_off():
-        return twin.requires_grad_(tensor.requires_grad)
+        return plain.requires_grad_(tensor.requires_grad)
 
 
 without_labels = ContextVar("without_labels", default=False)  # a trainer's checkpoint must open without tensorkit
@@ -38,20 +38,20 @@ without_labels = ContextVar("without_labels", default=False)  # a trainer's chec
 
 def reduce_tracked(tensor: Tensor, protocol: int = 2) -> Any:
     "What pickle stores for `tensor`. One whose labels have been overwritten is stored as a plain tensor."
-    twin = _plain_twin(tensor)
+    plain = _plain_leaf(tensor)
     labels = () if without_labels.get() else tuple(sorted(route_of(tensor).labels, key=repr))
-    return (rebuild_v1, (twin, labels)) if labels else twin.__reduce_ex__(protocol)
+    return (rebuild_v1, (plain, labels)) if labels else plain.__reduce_ex__(protocol)
 
 # %% ../../nbs/provenance/stored.ipynb #819dee4b
 def deepcopy_tracked(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     "A deep copy of `tensor` with the same labels."
-    origin, twin = origin_of(tensor), _plain_twin(tensor)
+    origin, plain = origin_of(tensor), _plain_leaf(tensor)
     with overrides_off():
         if tensor.is_leaf:
-            twin.grad = tensor.grad
+            plain.grad = tensor.grad
         elif origin is None or not origin.is_leaf:
-            twin = untracked_alias(tensor)  # it has a graph, so torch will refuse it
-        duplicate = copy.deepcopy(twin, memo)
+            plain = untracked_alias(tensor)  # it has a graph, so torch will refuse it
+        duplicate = copy.deepcopy(plain, memo)
     note_change(duplicate)
     add_labels(duplicate, route_of(tensor))
     return duplicate

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import ctypes
+import decimal
 import importlib
 import inspect
 import pickle
 import random
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -278,6 +280,94 @@ def test_a_value_that_any_call_keeps_is_an_escape(name):
         for label in "abc":
             score(ones(label), keeps=label == "b")
     assert [t.check(torch.ones(1), label).verdict for label in "abc"] == ["clean", "unknown", "clean"]
+
+
+class Log:
+    lines = []  # noqa: RUF012
+
+    def __init__(self, value=None):
+        if value is not None:
+            keep_in_a_global(value)
+
+
+class ScoreLog(Log):
+    def write(self, value):
+        self.lines.append(value)
+
+
+def keep_in_a_default(value, *, log=[]):  # noqa: B006
+    log.append(value)
+
+
+CHOICES = {
+    "an order": lambda s, value: s.order.sort(key=lambda item: -value * item),
+    "a removal": lambda s, value: s.order.pop(int(value)),
+    "a dropped sample": lambda s, value: s.samples.pop(int(value)),
+    "the best model": lambda s, value: setattr(s, "best", s.models[value > 1]),
+    "the best tensor": lambda s, value: setattr(s, "best", s.samples[int(value)]),
+    "a table of flags": lambda s, value: s.flags.update(stop=value > 1),
+    "a decimal": lambda s, value: setattr(s, "best", decimal.Decimal(value)),
+    "a base class": lambda s, value: ScoreLog().write(value),
+    "a constructor": lambda s, value: Log(value),
+    "a keyword's default": lambda s, value: keep_in_a_default(value),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_or_a_value_kept_out_of_the_way_is_an_escape(name):
+    state = types.SimpleNamespace(order=[0, 1, 2], models=[nn.ReLU(), nn.ReLU()], best=None, flags={"stop": False})
+    state.samples, choose = list(torch.eye(3)), CHOICES[name]
+    with tracking() as t:
+        opaque(lambda x: (choose(state, x.sum().item()), None)[1])(ones("test"))
+    assert [escape.labels for escape in t.escapes] == [{"test"}]
+
+
+BESIDE = {
+    "text": str,
+    "bytes": lambda value: str(value).encode(),
+    "a key": lambda value: {int(value): torch.ones(1)},
+    "a module's setting": lambda value: nn.Dropout(1 / value),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE)
+def test_a_new_value_beside_a_returned_tensor_is_an_escape(name):
+    make = BESIDE[name]
+    with tracking() as t:
+        opaque(lambda x, file: (torch.tensor(x.tolist()), file))(ones("train"), "cat.png")
+        opaque(lambda x: (x * 2, make(x.sum().item())))(ones("test"))
+    assert [escape.labels for escape in t.escapes] == [{"test"}]
+
+
+def test_an_exception_after_a_value_has_left_is_an_escape():
+    def stop_early(x):
+        if x.sum() > 1:
+            raise TimeoutError
+
+    with tracking() as t, pytest.raises(TimeoutError):
+        opaque(stop_early)(ones("test"))
+    assert [escape.labels for escape in t.escapes] == [{"test"}]
+
+
+def test_a_number_that_another_thread_writes_has_its_label():
+    total = torch.zeros(2)
+    with ThreadPoolExecutor(1) as pool:
+        opaque(lambda x: pool.submit(total.add_, x.sum().item()).result())(ones("test"))
+    assert labels(total) == {"test"}
+
+
+def test_scoring_after_a_step_does_not_label_the_optimiser():
+    model = nn.Linear(2, 1)
+    optimiser = torch.optim.Adam(model.parameters())
+    model(ones("train")).backward(), optimiser.step()
+
+    def epoch():
+        loss = model(ones("train"))
+        loss.item(), loss.backward(), optimiser.step()
+        model(ones("test")).item()
+
+    opaque(epoch)()
+    assert labels(optimiser) == labels(model) == {"train"}
 
 
 def test_the_functional_form_of_an_optimiser_takes_a_tuple_of_gradients():

@@ -29,6 +29,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    "`frame` and its callers, innermost first."
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -76,6 +77,7 @@ def all_callers() -> set[str]:
 
 # %% ../../nbs/base/frames.ipynb #60716713
 def _calling_frame(frames: Iterator[FrameType]) -> FrameType:
+    "The first of `frames` that does not just bring a torch call to a mode."
     callee = ""
     for frame in frames:
         name = frame.f_code.co_name
@@ -100,8 +102,12 @@ def calling_frames() -> Iterator[FrameType]:
             return
 
 # %% ../../nbs/base/frames.ipynb #d8d6959d
-@lru_cache(4096)
+_MOST_FILES = 4096  # more than the source files that a training run passes through
+
+
+@lru_cache(_MOST_FILES)
 def is_installed(filename: str) -> bool:
+    "Whether a file is in site-packages or dist-packages."
     return "-packages/" in PurePath(filename).as_posix()
 
 
@@ -167,8 +173,12 @@ def warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, *caller_line(), registry=shown)
 
 # %% ../../nbs/base/frames.ipynb #7a18c602
-@lru_cache(256)
+_MOST_LINES = 256  # few lines of a program assign in place to a constrained value
+
+
+@lru_cache(_MOST_LINES)
 def _next_instruction(code: CodeType, offset: int) -> tuple[str, Any]:
+    "The name and the argument of the bytecode after `offset`, past any that only reorders the stack."
     later = (each for each in dis.get_instructions(code) if each.offset > offset)
     found = next(each for each in later if not each.opname.startswith(("SWAP", "ROT_", "EXTENDED_ARG")))
     return found.opname, found.argval
@@ -183,6 +193,7 @@ def is_assigned_next(name: str) -> bool:
 
 # %% ../../nbs/base/frames.ipynb #300806e8
 def as_globs(allow: Any) -> tuple[str, ...]:
+    "A user's `allow=` as a tuple of globs. Raises for one that could match nothing."
     is_several = isinstance(allow, Iterable) and not isinstance(allow, (str, bytes))
     globs = tuple(allow) if is_several else (allow,)
     for glob in globs:

@@ -19,7 +19,7 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
     return library is not None and isinstance(value, tuple(getattr(library, name, ()) for name in classes))
 
 # %% ../../nbs/base/optional.ipynb #9417a725
-class _Waiter:
+class _AfterImport:
     "Finds no module of its own. It only adds a step to the loading of one."
 
     def __init__(self, module: str, then: Callable[[ModuleType], object]) -> None:
@@ -38,4 +38,4 @@ def when_imported(module: str, then: Callable[[ModuleType], object]) -> None:
     if module in sys.modules:
         then(sys.modules[module])
     else:
-        sys.meta_path.insert(0, _Waiter(module, then))
+        sys.meta_path.insert(0, _AfterImport(module, then))

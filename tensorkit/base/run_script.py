@@ -24,6 +24,7 @@ _AROUND_CODE = r"(time|timeit|capture|prun)\b"
 
 
 def _refused_line(lines: list[str]) -> int | None:
+    "The index of the first line that is a syntax error, if there is one."
     try:
         ast.parse("\n".join(lines))
     except SyntaxError as error:
@@ -53,9 +54,11 @@ def as_python(source: str) -> tuple[str, list[str]]:
 # %% ../../nbs/base/run_script.ipynb #baba064e
 @dataclass
 class Program:
+    "A script or a notebook, ready to run."
+
     path: Path
     pieces: dict[str, Any]  # the source of each, by the name that tracebacks give it
-    skipped: list[str]
+    skipped: list[str]  # the magics and shell lines that were left out
     typed: str = ""  # its path as it was given
 
     @property
@@ -82,6 +85,7 @@ def read_program(path: str | os.PathLike[str]) -> Program:
 
 # %% ../../nbs/base/run_script.ipynb #89eb73b2
 def exec_program(program: Program, args: Sequence[str]) -> None:
+    "Run `program` in this process, as `__main__`."
     main = sys.modules["__main__"] = ModuleType("__main__")
     sys.argv[:] = [program.typed, *args]
     sys.path[0] = str(program.path.resolve().parent)

@@ -48,6 +48,7 @@ _KEEP_FILES = {
     "syncs": "let the script write its real files; by default, what it writes is discarded",
     "track": "let the script write its real files with --steps too, as it does without",
 }
+_DEFAULT_STEPS = {"syncs": 10, "track": 0}  # ten steps tell a loop from its set-up, but a leak may come at any time
 _STATUS = "exit status: 0 nothing found, 1 a finding, 2 an error, 3 unknown or inconclusive"
 
 
@@ -59,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog = f"example:\n  tensorkit {name} {example}\n\n{_STATUS}"
         commands[name] = choices.add_parser(name, help=job, description=job, epilog=epilog)
         commands[name].add_argument("--json", action="store_true", help="print only the report on stdout, as JSON")
-    for name, steps in ("syncs", 10), ("track", 0):
+    for name, steps in _DEFAULT_STEPS.items():
         add = commands[name].add_argument
         add(
             "--steps", type=_steps, default=steps, metavar="N", help=f"stop after N optimiser steps; 0 is all ({steps})"
@@ -87,7 +88,8 @@ def _one_line(error: Exception) -> str:
     return _as_text(str(error).replace("allow=", "--allow "))
 
 
-def _status_after(options: argparse.Namespace, work: Callable[[], int]) -> int:
+def _catching_errors(options: argparse.Namespace, work: Callable[[], int]) -> int:
+    "The exit status that `work` gives. If it raises, print one line and give the status for that."
     try:
         return work()
     except (OSError, ValueError, RuntimeError) as error:  # the last has the traceback of an audited script
@@ -98,6 +100,7 @@ def _status_after(options: argparse.Namespace, work: Callable[[], int]) -> int:
 
 
 def _show(options: argparse.Namespace, stream: TextIO, report: Report, status: int) -> int:
+    "Print the report on `stream`, after all that the script has printed, and pass `status` on."
     with suppress(OSError, ValueError):  # the script may have closed it
         sys.stdout.flush()
     with suppress(BrokenPipeError), stream:
@@ -116,11 +119,13 @@ def _watcher(options: argparse.Namespace) -> Watcher:
 
 
 def watch_here(scratch: Scratch | None, options: argparse.Namespace, program: Program, args: list[str]) -> int:
+    "Run the script in this process, print its report, and give the exit status."
     stream = report_stream(is_apart=options.json)
-    return _status_after(options, lambda: _show(options, stream, *watch(program, args, _watcher(options), scratch)))
+    return _catching_errors(options, lambda: _show(options, stream, *watch(program, args, _watcher(options), scratch)))
 
 
 def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> int:
+    "Run `syncs` or `track`, in isolation unless the script is to write its real files."
     as_globs(options.allow)  # a mistake in them is found before anything is copied
     if options.keep_files or (options.command == "track" and not options.steps):
         return watch_here(None, options, program, args)
@@ -152,4 +157,4 @@ def _run(options: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     "Run the command, and give its exit status."
     options = _parser().parse_args(argv)
-    return _status_after(options, partial(_run, options))
+    return _catching_errors(options, partial(_run, options))

@@ -30,7 +30,7 @@ from tensorkit.trainers.runs import (
     is_given_scores,
     label_batch,
     restore_record,
-    saving_plain,
+    save_without_labels,
     wrap,
     write_record,
 )
@@ -64,6 +64,7 @@ def _training_rows(trainer: Any) -> int | None:
 
 
 def _running(run: Run, name: str, method: Any, /, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+    "Run `fit`, `validate`, `test` or `predict` in the scope, unless a step would draw its own batches."
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
         if hasattr(model, step) and "dataloader_iter" in inspect.signature(getattr(model, step)).parameters:
             raise ValueError(f"track_trainer cannot label the batches that {step} takes from a dataloader_iter")
@@ -71,6 +72,7 @@ def _running(run: Run, name: str, method: Any, /, model: Any = None, *args: Any,
 
 
 def _moving(run: Run, move: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+    "Label a batch, and move it to the device."
     rows = [label for column in run.by for label in labels_in_batch(batch, column)]
     names = {key: batch[key] for key in run.by if type(batch) is dict and isinstance(batch.get(key), list)}
     rest = batch | dict.fromkeys(names) if names else batch
@@ -95,7 +97,7 @@ class OwnLoops(LoaderListener):
 
 # %% ../../nbs/trainers/pytorch_lightning.ipynb #9ff58dca
 def _saving(run: Run, save: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    saving_plain(save, filepath, *args, **kwargs)
+    save_without_labels(save, filepath, *args, **kwargs)
     write_record(run, filepath)
 
 
@@ -112,6 +114,7 @@ def _loading(run: Run, load: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def track_lightning(trainer: Any, train: Labels, evaluation: Labels, by: Sequence[Any]) -> Run:
+    "Wrap the methods of this trainer and its strategy, so that its runs are tracked."
     strategy = trainer.strategy
     if "MultiProcessing" in type(strategy.launcher).__name__:
         raise ValueError("track_trainer cannot follow a run into spawned or forked processes; use strategy='ddp'")

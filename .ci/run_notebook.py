@@ -51,6 +51,9 @@ def run(path: Path, flags: list[str], save: bool) -> None:
     for cell in run_cells(path, notebook, flags):
         print(*map(text_of, cell.outputs), sep="", end="", flush=True)
     if save:
+        for cell in notebook["cells"]:
+            if "#| output: false" in cell.source:  # such as a library's warnings, which name this machine's paths
+                cell.outputs = []
         clean_nb(notebook)
         write_nb(notebook, path)
 

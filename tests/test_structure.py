@@ -140,7 +140,8 @@ def test_the_contributing_page_lists_each_module_in_its_folder():
 
 def test_the_contributing_page_lists_each_module_with_other_lasting_state():
     signs = (
-        r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()|^PATCHES|^tracked_classes|^_holders|meta_path"
+        r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()"
+        r"|^PATCHES|^tracked_classes|^_holders|meta_path"
         r"|addaudithook\(|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
     )
     stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}

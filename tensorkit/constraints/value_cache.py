@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -20,10 +20,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..base.patches import Patch
+from ..base.patches import let_compiler_accept
 from tensorkit.base.torch_internals import (
     COMPILER,
-    FIRST_RUN_TYPES,
     autograd_modes,
     buffers_of,
     in_transform,
@@ -91,19 +90,6 @@ def compute_value(raw: Tensor, constraint: Any) -> Tensor:
     return value.clone() if value is raw else value  # an edit must be checked before it reaches the parameter
 
 
-_admitted = Patch(
-    "From the first read of a value once the compiler is imported, in newer torch",
-    values={FIRST_RUN_TYPES: lambda types: (*types, Value)},
-)
-
-
-@cache
-def _let_compiler_accept_values() -> None:
-    "The first run of a compiled function refuses an argument of any class that is not on the compiler's list."
-    with suppress(AttributeError):
-        _admitted.keep()
-
-
 def _editable_value(raw: Tensor, constraint: Any, name: str, edits: Edits) -> Tensor:
     if not isinstance(raw, nn.Parameter) or in_transform():  # it is a stand-in, under `functional_call`
         return compute_value(raw, constraint)
@@ -111,7 +97,7 @@ def _editable_value(raw: Tensor, constraint: Any, name: str, edits: Edits) -> Te
         with torch.inference_mode(False), torch.no_grad():
             return _editable_value(raw, constraint, name, edits)
     if COMPILER in sys.modules:
-        _let_compiler_accept_values()
+        let_compiler_accept(Value)
     value = compute_value(raw, constraint)
     return with_source(value, ValueSource(value, raw, constraint, name, edits))
 

@@ -17,13 +17,12 @@ from torch import Tensor, fx
 from ..base.containers import find_tensors, leaves, storage_of, tensors_in
 from ..base.features import COMPILED, LABELS
 from ..base.frames import stack_from
-from ..base.patches import Patch
+from ..base.patches import Patch, let_compiler_accept
 from ..base.scopes import current_mode
 from tensorkit.base.torch_internals import (
     COLLECTIVES,
     COMPILE_GRAPH,
     COMPILER,
-    FIRST_RUN_TYPES,
     HAS_MODES,
     MAKE_VARIABLE,
     READ_HANDLER,
@@ -177,10 +176,6 @@ def _skip_our_handler(read: Callable[..., Any], tracer: Any, tensor: Any, *args:
     return None if type(tensor) is tracked_classes[Tensor] else read(tracer, tensor, *args)
 
 
-_class_allowed = Patch(
-    "From the first compilation after a label or scope, in newer torch",
-    values={FIRST_RUN_TYPES: lambda types: (*types, tracked_classes[Tensor])},
-)
 _handler_skipped = Patch(
     "From the first compilation after a label or scope, in older torch", {READ_HANDLER: _skip_our_handler}
 )
@@ -198,9 +193,9 @@ def _before_tracing(start: Callable[..., None], /, *args: Any, **kwargs: Any) ->
     if COMPILER in sys.modules and not (COMPILED.missing() and _is_unlabelled()):
         graphs_as_one_op.keep()
         always_trace(tracked_classes[Tensor])
-        for patch in (_class_allowed, _handler_skipped):
-            if not patch.feature.missing():
-                patch.keep()
+        let_compiler_accept(tracked_classes[Tensor])
+        if not _handler_skipped.feature.missing():
+            _handler_skipped.keep()
     start(*args, **kwargs)
 
 

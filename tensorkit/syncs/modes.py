@@ -162,7 +162,7 @@ class SyncOperatorMode(OperatorMode):
     "Checks each operator against the rules, and marks its results, for every open scope of a thread."
 
     def __init__(self, owner: Any) -> None:  # the function mode, which has the scopes and the running call
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.owner = owner
 
     @never_compile

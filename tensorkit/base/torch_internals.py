@@ -6,15 +6,15 @@
 __all__ = ['Block', 'subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function_mode', 'function_modes',
            'engine_backward', 'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILER', 'START_TRACING', 'MAKE_VARIABLE',
            'HAS_MODES', 'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES',
-           'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'MAKE_ITERATOR',
-           'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE',
-           'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
+           'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE',
+           'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'PARSE_TO',
+           'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
            'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes',
            'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
            'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
            'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of',
-           'buffers_of', 'children_of', 'unsaved_buffers', 'remove_loading_hook', 'forget_keyword_hook',
-           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'being_swapped', 'autograd_modes',
+           'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook', 'is_flat_shard',
+           'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped', 'autograd_modes',
            'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
            'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
 
@@ -22,6 +22,7 @@ __all__ = ['Block', 'subclasses_off', 'overrides_off', 'overrides_are_off', 'any
 import importlib
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial, wraps
@@ -311,11 +312,16 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return getattr(module, "_non_persistent_buffers_set", set())
 
 
-def remove_loading_hook(module: nn.Module, hook: object) -> None:
-    "Undo `register_load_state_dict_pre_hook`. Its handle would not survive a copy of the module."
-    hooks = module._load_state_dict_pre_hooks
-    for key in [key for key, wrapped in hooks.items() if getattr(wrapped, "hook", None) is hook]:
-        del hooks[key]
+def remove_pre_hooks(module: nn.Module, hook: object) -> bool:
+    "Take `hook` off calling, saving and loading, and say if it was there. A handle would not survive a copy."
+    tables = module._forward_pre_hooks, module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+    found = [(table, key) for table in tables for key, each in table.items() if getattr(each, "hook", each) is hook]
+    for table, key in found:
+        del table[key]
+    return bool(found)
+
+
+SCRIPT_MODULE = "torch.jit._recursive.create_script_module"  # it compiles a module's hooks too
 
 
 def forget_keyword_hook(handle: Any) -> None:
@@ -341,8 +347,8 @@ def uncompiled(module: nn.Module) -> nn.Module:
 class HookedModule(nn.Module):
     "A module that can step in when it is converted, saved or loaded."
 
-    def around_conversion(self, convert: Callable[[], object]) -> None:
-        "Stands around `.to()` and its like; `convert` does torch's part."
+    def around_conversion(self, convert: Callable[[], object], of_tensor: Callable[[Tensor], Tensor]) -> None:
+        "Stands around `.to()` and its like; `convert` does torch's part, which calls `of_tensor` on each tensor."
         convert()
 
     def after_saving(self, state: dict[str, Any], prefix: str, notes: dict[str, Any], keep_vars: bool) -> None:
@@ -354,9 +360,9 @@ class HookedModule(nn.Module):
         "Stands around loading. `load` does torch's part, and returns the live list of missing keys."
         load()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         convert: Callable[..., object] = super()._apply
-        self.around_conversion(lambda: convert(*args, **kwargs))
+        self.around_conversion(lambda: convert(fn, *args, **kwargs), fn)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -373,6 +379,10 @@ class HookedModule(nn.Module):
         self.around_loading(state, prefix, notes, load)
 
 # %% ../../nbs/base/torch_internals.ipynb #ddf00f39
+def in_functional_call() -> bool:
+    return any(frame.f_code.co_name == "_functional_call" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def being_swapped() -> tuple[str, dict[str, Tensor], Any] | None:
     "If `functional_call` is making the assignment under way: the full name, all that it was given, and the old value."
     frame: Any = sys._getframe(1)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.torch_internals import buffers_of, overrides_off
 from .base import BoundedConstraint
-from .bounds import first_where
+from .bounds import HALVES, first_where
 from tensorkit.constraints.links import (
     LINKS,
     SOFTPLUS_THRESHOLD,
@@ -62,19 +62,28 @@ class Interval(BoundedConstraint):
 
     def transform(self, tensor: Tensor) -> Tensor:
         "The value of a raw tensor. On a CPU scalar, the base class's calls would add a fifth to the time."
-        if type(self) is Interval and self._transform is torch.sigmoid and not self._faults:
+        if type(self) is Interval and self._transform is torch.sigmoid and not (self._faults or self._is_centred):
             buffers = buffers_of(self)
             lower = buffers["lower_bound"]
-            if isinstance(tensor, Tensor) and tensor.dtype is lower.dtype and tensor.is_cpu and lower.is_cpu:
+            is_alike = isinstance(tensor, Tensor) and tensor.dtype is lower.dtype and tensor.is_cpu and lower.is_cpu
+            if is_alike and tensor.dtype not in HALVES:
                 return (_lerp_many if tensor.ndim else torch.lerp)(lower, buffers["upper_bound"], tensor.sigmoid())
         return super().transform(tensor)
 
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        if self._transform is torch.sigmoid:
-            return torch.lerp(lower, upper, raw.sigmoid())
-        return torch.lerp(lower, upper, self._transform(raw).clamp(0, 1))
+        if raw.dtype in HALVES:
+            return Interval.to_value(self, raw.float(), lower.float(), upper.float()).to(raw.dtype)
+        if self._transform is not torch.sigmoid:
+            return torch.lerp(lower, upper, self._transform(raw).clamp(0, 1))
+        if self._is_centred:
+            middle = torch.lerp(lower, upper, 0.5)  # 0, unless a buffer has been edited in place
+            return middle + (upper - middle) * (raw * 0.5).tanh()
+        return torch.lerp(lower, upper, raw.sigmoid())
 
     def to_raw(self, value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        if self._transform is torch.sigmoid and self._is_centred:
+            middle = torch.lerp(lower, upper, 0.5)
+            return 2 * ((value - middle) / (upper - middle)).atanh()
         if self._transform is torch.sigmoid:
             return ((value - lower) / (upper - value)).log()  # exact near both ends, unlike a logit
         raw = self._inv_transform((value - lower) / (upper - lower))
@@ -279,14 +288,15 @@ class Bounds(Interval):
 
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         low, high = lower.nan_to_num(neginf=0.0), upper.nan_to_num(posinf=0.0)
-        between = torch.lerp(low, high, raw.sigmoid())
+        between = super().to_value(raw, low, high)
         return _pick(lower, upper, between, low + softplus(raw), high - softplus(-raw), raw)
 
     def to_raw(self, value: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         above = torch.where(lower.isfinite(), value - lower, 1.0)
         below = torch.where(upper.isfinite(), upper - value, 1.0)
-        is_fixed = (above == 0) & (below == 0)
-        between = (above.masked_fill(is_fixed, 1) / below.masked_fill(is_fixed, 1)).log()
+        is_closed = (upper - lower).isfinite() & (lower < upper)
+        harmless = (torch.where(is_closed, real, other) for real, other in ((value, 0), (lower, -1), (upper, 1)))
+        between = super().to_raw(*harmless).masked_fill((lower == upper) & (value != lower), math.nan)
         return _pick(lower, upper, between, inverse_softplus(above), -inverse_softplus(below), value)
 
     def log_slope(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:

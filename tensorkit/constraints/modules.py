@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ..base.frames import warn
 from ..base.torch_internals import buffers_of, children_of, parameters_of
 from .base import Constraint
-from .bounds import BEFORE_SHARDING, is_sharded
+from .bounds import BEFORE_SHARDING, HALVES, is_sharded
 from .constrained import broadcast, raw_and_constraint, restore_v2, set_transform
 from tensorkit.constraints.lookup import (
     NoSuchParameter,
@@ -27,7 +28,14 @@ from tensorkit.constraints.lookup import (
     places_of,
     plain_name,
 )
-from .projection import add_projection, check_value, projections_of, remove_projection
+from tensorkit.constraints.projection import (
+    add_projection,
+    check_value,
+    clamp_before_use,
+    projections_of,
+    release_if_unprojected,
+    remove_projection,
+)
 from .supports import as_module
 from .value_cache import compute_value, edits_of
 
@@ -67,6 +75,10 @@ def _overwrite(parameter: Tensor, data: Tensor) -> None:
         parameter.copy_(data)
 
 # %% ../../nbs/constraints/modules.ipynb #55660544
+def _refuse(loss: str) -> None:
+    raise ValueError(loss)
+
+
 def _plan_transform(path: str, parameter: Tensor, places: list[Place], constraint: Constraint) -> Callable[[], None]:
     "Check all that can fail, and return a function that makes the change."
     _check_transformable(path, parameter, places)
@@ -74,7 +86,7 @@ def _plan_transform(path: str, parameter: Tensor, places: list[Place], constrain
     trial = copy.deepcopy(constraint).to(parameter.dtype) if is_converted else constraint
     what = f"the value of '{path}'"
     value = broadcast(parameter if constraint.initial is None else constraint.initial, constraint, parameter, what)
-    raw = trial.raw_for(value, parameter.dtype, what)
+    raw = trial.raw_for(value, parameter.dtype, what, _refuse if parameter.dtype in HALVES else warn)
 
     def apply() -> None:
         if is_converted:
@@ -122,7 +134,7 @@ def constrain(
     """Keep parameters inside `constraint`. They keep their values, or take its `initial_value`.
 
     Raises `ValueError`, and constrains none, if a name matches nothing, a parameter is constrained already, or a value
-    is outside the bounds.
+    is outside the bounds, or is one that a raw number in half precision cannot hold.
 
     Example:
         import torch
@@ -148,6 +160,8 @@ def constrain(
     for apply, own, count in plans:
         apply()
         vars(own)["holders"] = count
+    if method == "project":  # `module` may use a parameter of a submodule that it never calls
+        clamp_before_use(module)
     return module
 
 # %% ../../nbs/constraints/modules.ipynb #bfa8f4f2
@@ -205,6 +219,8 @@ def unconstrain(
     chosen, modules = _constrained_places(module, name), modules_in(module)
     for apply in [_plan_unconstrain(path, *place, modules) for path, place in chosen.values()]:
         apply()
+    for each in modules:
+        release_if_unprojected(each)
     return module
 
 # %% ../../nbs/constraints/modules.ipynb #0e5a1dbc

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
-from .base import INSIDE_SHARE, Constraint
-from .bounds import first_where, to_host
+from ..base.frames import warn
+from .base import INSIDE_SHARE, Constraint, OnLoss, rounding_loss
+from .bounds import HALVES, first_where, to_host
 from .classes import GreaterThan, Interval, LessThan, Positive
 
 # %% ../../nbs/constraints/supports.ipynb #b656235d
@@ -47,7 +48,7 @@ class Support(Constraint):
         value: Tensor = self.map(tensor)
         return value
 
-    def raw_for(self, given: Any, dtype: torch.dtype, what: str = "the value") -> Tensor:
+    def raw_for(self, given: Any, dtype: torch.dtype, what: str = "the value", on_loss: OnLoss = warn) -> Tensor:
         "A finite raw tensor of `dtype` on the host, or `ValueError` for a value outside the support."
         value = to_host(given, what)
         if value.ndim < self.support.event_dim:
@@ -65,6 +66,8 @@ class Support(Constraint):
         raw: Tensor = self.map.inv(value).to(dtype)
         if first_where(~raw.isfinite()):
             raise ValueError(f"{what} is on the edge of {self.support}, and has no finite raw form")
+        if dtype in HALVES and (loss := rounding_loss(value, self.map(raw.double()).to(dtype), what)):
+            on_loss(loss)
         return raw
 
     def extra_repr(self) -> str:

@@ -118,3 +118,27 @@ def test_a_pickled_projection():
     assert model.bias.tolist() == [-1]
     with pytest.raises(ValueError, match="outside"):
         model.load_state_dict({"bias": torch.tensor([5.0])}, strict=False)
+
+
+def test_format_3():
+    assert_has_the_stored_values(unpickle("module_v3.pkl"))
+    model = unpickle("projected_v2.pkl")
+    model.bias.data.fill_(5)
+    assert model(torch.zeros(1)).tolist() == [1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("into", ["pickle", "same", "float32", "wider", "project"])
+def test_half_precision_files_keep_the_values_that_their_rounding_gave(into):
+    state = torch.load(STORED / "half_state_v2.pt")
+    if into == "pickle":
+        model = pickle.loads(pickle.dumps(unpickle("half_module_v2.pkl")))
+    else:
+        model = nn.Linear(8, 4)
+        bounds = Interval(-8, 8) if into == "wider" else Interval(-5, 5)
+        constrain(model, "weight", bounds, method="project" if into == "project" else "transform")
+        constrain(model, "bias", Interval(-1, 3, initial_value=1))
+        model.to(torch.float32 if into == "float32" else torch.bfloat16).load_state_dict(state)
+    assert not torch.allclose(5 * (state["raw_weight"].float() / 2).tanh(), state["weight"].float(), atol=0.01)
+    assert_close(model.weight.float(), state["weight"].float(), rtol=2**-7, atol=0)
+    assert_close(model.bias.float(), state["bias"].float(), rtol=0, atol=2**-8)

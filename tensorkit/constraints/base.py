@@ -173,7 +173,8 @@ def checked_raw(
             check_inside(given, bounds[2], bounds[3], {dtype, held, value.dtype}, what, start)
             inside, raw = _move_inside(constraint, inside.clamp(lower, upper), lower, upper, dtype)
             if found := first_where(~raw.isfinite(), given, start=start):
-                raise ValueError(f"{what} is {found[0][0]}{found[1]}, which has no finite raw form in {dtype}")
+                cause = f"which has no finite raw form in {dtype}; use a wider dtype"
+                raise ValueError(f"{what} is {found[0][0]}{found[1]}, {cause}")
         if constraint.enforced:
             losses.append(rounding_loss(inside, constraint.to_value(raw, bounds[0], bounds[1]), what, start))
         raws[index] = raw

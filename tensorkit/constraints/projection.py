@@ -169,7 +169,9 @@ def _is_own(parameter: Any, clamp: Clamp) -> TypeGuard[nn.Parameter]:
 @only_inline
 def clamp_before_use_v1(module: nn.Module, *_: object) -> None:
     "The pre-hook of `forward` and of `state_dict`. Pickled modules name it."
-    if not (torch.compiler.is_compiling() or in_transform() or torch.jit.is_tracing()):
+    if torch.compiler.is_compiling() or in_transform():
+        return
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         _clamp_all(module)
 
 

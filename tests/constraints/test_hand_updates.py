@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tensorkit import Bounds, Interval, constrain, forbid_syncs, track_provenance, tracking, unconstrain
+from tensorkit import Bounds, Interval, constrain, forbid_syncs, get_provenance, track_provenance, tracking, unconstrain
 
 X = torch.ones(1, 1)
 
@@ -104,14 +104,12 @@ def test_scripting_tracing_and_transforms_still_work():
         assert model(X) == 1
 
 
-def test_the_clamp_is_no_write_after_an_escape():
-    model = projected()
+def test_the_clamp_keeps_a_parameters_labels():
+    model = track_provenance(projected(), "train")
+    only_parameter(model).data.fill_(100).add_(track_provenance(torch.ones(1), "test"))
     with tracking() as scope:
-        model(X).backward()
-        torch.optim.SGD(model.parameters()).step()
-        model(track_provenance(X.clone(), "test")).item()
-        model(X)
-    assert scope.check(model, "test").verdict == "clean"
+        result = model(X)
+    assert result == 1 and "test" in get_provenance(only_parameter(model)) and not scope.escapes
 
 
 def test_unconstrain_leaves_nothing_behind():

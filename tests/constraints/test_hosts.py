@@ -157,7 +157,7 @@ def test_unconstraining_through_a_submodule_releases_a_tie_outside_it():
 
 def test_small_values():
     with pytest.warns(UserWarning, match="too wide"):
-        line(Interval(-1e4, 1e4), 4e-4)
+        line(Interval(-1e4, 2e4), 4e-4)
     assert [bounds_report(line(c, 1e-9))[0].at_bound for c in (Positive(), GreaterThan(1e-12))] == [None, None]
 
 

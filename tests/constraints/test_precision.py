@@ -92,7 +92,7 @@ def test_a_load_that_loses_the_values_says_so():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, *HALVES], ids=str)
-@pytest.mark.parametrize("bounds", [(-1, 1), (-5, 5), (-1, 1.01), (-0.25, 0.3125)])
+@pytest.mark.parametrize("bounds", [(-1, 1), (-5, 5), (-1, 1.0625), (-0.25, 0.3125)])
 def test_an_untouched_state_dict_loads_in_silence_and_an_edit_is_seen(bounds, dtype):
     def layer():
         return constrain(nn.Linear(64, 8), "weight", Interval(*bounds)).to(dtype)

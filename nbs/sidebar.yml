@@ -52,6 +52,7 @@ website:
               - base/patches.ipynb
               - base/scopes.ipynb
               - base/loaders.ipynb
+              - base/fingerprints.ipynb
               - base/reports.ipynb
               - base/optional.ipynb
               - base/run_script.ipynb
@@ -94,6 +95,8 @@ website:
               - provenance/verdict.ipynb
               - provenance/file_format.ipynb
               - provenance/stored.ipynb
+              - trainers/places.ipynb
+              - trainers/fetching.ipynb
               - trainers/rows.ipynb
               - trainers/runs.ipynb
               - trainers/hugging_face.ipynb
@@ -143,7 +146,7 @@ website:
               - cli/running.ipynb
               - cli/syncs.ipynb
               - cli/loader_names.ipynb
-              - cli/overlap.ipynb
+              - cli/scored_rows.ipynb
               - cli/track.ipynb
               - cli/seen.ipynb
               - cli/main.ipynb

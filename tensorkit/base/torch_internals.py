@@ -7,8 +7,8 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILER', 'START_TRACING', 'MAKE_VARIABLE', 'HAS_MODES',
            'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER',
            'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE', 'MAKE_ITERATOR',
-           'START_ITERATOR', 'NEXT_BATCH', 'ITERATED_DATASET', 'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE',
-           'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
+           'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH', 'KEPT_ITERATOR', 'PARSE_TO',
+           'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
            'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes',
            'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
            'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
@@ -443,7 +443,9 @@ def hooks_of(tensor: Tensor) -> tuple[Any, Any]:
 MAKE_ITERATOR = "torch.utils.data.DataLoader._get_iterator"
 START_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter.__init__"
 NEXT_BATCH = "torch.utils.data.dataloader._BaseDataLoaderIter.__next__"
+FETCH = "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch"  # it is given the indices, and calls `collate_fn`
 ITERATED_DATASET = "_dataset"
+DATASET_HASH = "_fingerprint"  # a Hugging Face dataset's, which each copy of it shares
 KEPT_ITERATOR = "_iterator"
 
 

@@ -4,15 +4,16 @@
 
 # %% auto #0
 __all__ = ['MOST_ITEMS', 'MOST_LEVELS', 'origins_noted', 'variables', 'unused_name', 'LoaderOrigin', 'Loader', 'Loaders',
-           'labels_named', 'Labeller']
+           'labels_named', 'Fetched', 'Labeller']
 
 # %% ../../nbs/cli/loader_names.ipynb #ebb983aa
 import linecache
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -20,14 +21,13 @@ from torch.utils.data import DataLoader
 
 from ..base.containers import contents
 from ..base.features import TRACK
-from ..base.frames import Line, is_users_own, stack_from, users_frames
-from ..base.loaders import LoaderListener
+from ..base.frames import Line, is_users, is_users_own, stack_from, users_frames
 from ..base.patches import Patch
 from ..base.reports import Table
 from ..base.scopes import open_scopes
-from .overlap import Rows, reads_all, rows_of
 from ..provenance.datasets import label_item
 from ..provenance.mode import TrackingMode
+from ..trainers.fetching import Contents, RowListener, Rows
 
 # %% ../../nbs/cli/loader_names.ipynb #347a1427
 MOST_ITEMS = 64  # a longer container holds data, and not loaders or models
@@ -69,22 +69,42 @@ class LoaderOrigin:
     makers: list[str]  # the functions that say what it is for
 
 
+def _is_maker(function: str) -> bool:
+    return function[0] != "_" and function.endswith("_dataloader")
+
+
 def _origin_at(frame: FrameType) -> LoaderOrigin:
     calls = tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in users_frames(frame))
     functions = [each.f_code.co_name for each in stack_from(frame)]
-    return LoaderOrigin(calls, [name for name in functions if name[0] != "_" and name.endswith("_dataloader")])
+    return LoaderOrigin(calls, list(filter(_is_maker, functions)))
+
+
+def _own_origin(value: Any) -> LoaderOrigin | None:
+    "The origin of a loader, or of a library's stand-in that has its attributes. No code of anyone's runs."
+    with suppress(AttributeError):
+        return object.__getattribute__(value, "__dict__").get("tensorkit_origin")  # type: ignore[no-any-return]
+    return None
+
+
+def _rebuilt_from(frame: FrameType) -> LoaderOrigin | None:
+    "The origin of the loader that a library was given, if `frame` is that library making another from it."
+    for each in takewhile(lambda each: not is_users(each) and not _is_maker(each.f_code.co_name), stack_from(frame)):
+        given = [each.f_locals.get(name) for name in each.f_code.co_varnames[: each.f_code.co_argcount]]
+        if origin := next(filter(None, map(_own_origin, given)), None):
+            return origin
+    return None
 
 
 def _note_origin(initialise: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
     initialise(loader, *args, **kwargs)
-    vars(loader)["tensorkit_origin"] = _origin_at(sys._getframe())
+    vars(loader)["tensorkit_origin"] = _rebuilt_from(sys._getframe()) or _origin_at(sys._getframe())
 
 # %% ../../nbs/cli/loader_names.ipynb #68d6cd98
 def _is_or_fronts(value: Any, made_at: LoaderOrigin) -> bool:
-    if not issubclass(type(value), DataLoader):
-        return False
-    inner = [part for part in vars(value).values() if issubclass(type(part), DataLoader)]
-    return vars(value).get("tensorkit_origin") is made_at or any(_is_or_fronts(part, made_at) for part in inner)
+    is_iterable = hasattr(type(value), "__iter__") and getattr(type(value), "__dictoffset__", 0)
+    parts = vars(value).values() if is_iterable and not is_users_own(value) else ()
+    inner = [part for part in parts if issubclass(type(part), DataLoader)]
+    return any(_own_origin(each) is made_at for each in (value, *inner))
 
 
 def _names_of(made_at: LoaderOrigin, known: list[tuple[str, Any]]) -> list[str]:
@@ -106,8 +126,7 @@ class Loader(Line):
     label: str
     batches: int = 0
     aliases: set[str] = field(default_factory=set, repr=False)
-    whole: Any = field(default=None, repr=False)  # the dataset, if no sampler takes a part of it
-    rows: Rows = field(default_factory=dict, repr=False)  # those of the latest pass
+    doubt: str = field(default="", repr=False)  # why it cannot be cleared, whatever its label reached
 
 
 class Loaders(Table[Loader]):
@@ -132,45 +151,62 @@ class Loaders(Table[Loader]):
             self.append(entry := Loader(line.filename, line.lineno, unused_name(name, [row.label for row in self])))
         self.by_origin[made_at] = self.by_origin[origin] = entry
         entry.aliases |= _with_last_parts([*names, *datasets]) | {*made_at.makers, line.where}
-        entry.whole, entry.rows = loader.dataset if reads_all(loader) else None, rows_of(loader)
         return entry
 
 # %% ../../nbs/cli/loader_names.ipynb #5ce93b78
 def labels_named(name: str, loaders: Loaders) -> set[str]:
     named = [row for row in loaders if name in (row.label, row.label.partition(" #")[0])]
-    named = named or [row for row in loaders if name in row.aliases]
-    wholes = {id(row.whole) for row in named if row.whole is not None}
-    return {row.label for row in named} | {row.label for row in loaders if id(row.whole) in wholes}
+    return {row.label for row in named or loaders if named or name in row.aliases}
 
-# %% ../../nbs/cli/loader_names.ipynb #5a2b6805
-class Labeller(LoaderListener):
+# %% ../../nbs/cli/loader_names.ipynb #7ba85543
+@dataclass(eq=False)
+class Fetched(Rows):
+    "Rows that came under one name. They are their own label."
+
+    loader: Loader | None = None  # None for tensors that passed no loader
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("some rows",)  # a script that pickles its weights must not pickle these
+
+
+class Labeller(RowListener):
     "Labels batches while it is on. `on_pass` is called before and after each pass over a loader."
 
     current: "Labeller"
     has_loaded = False  # whether the script has loaded a state dict
+    era = 0
 
     def __init__(self, on_pass: Callable[[], None]) -> None:
         super().__init__()
         self.loaders, self.on_pass = Loaders(), on_pass
-        self.astray: set[str] = set()
+        self.fetched: dict[Any, Fetched] = {}
         Labeller.current = self
 
-    def on_start(self, iterator: Any, loader: DataLoader[Any]) -> DataLoader[Any]:
-        iterator.tensorkit_loader = self.loaders.entry_for(loader, sys._getframe())
+    def rows_for(self, loader: DataLoader[Any], contents: Contents) -> Fetched:
+        entry = self.loaders.entry_for(loader, sys._getframe())
         self.on_pass()
+        key = _own_origin(loader), contents, self.era
+        return self.fetched.setdefault(key, Fetched(contents, loader=entry))
+
+    def on_start(self, iterator: Any, loader: DataLoader[Any]) -> DataLoader[Any]:
+        super().on_start(iterator, loader)
+        iterator.tensorkit_rows = self.rows_of(iterator) or self.rows_for(loader, Contents(fault=_OWN_ITERATOR))
         return loader
 
     def on_batch(self, iterator: Any, batch: Any) -> Any:
-        entry = iterator.tensorkit_loader
+        super().on_batch(iterator, batch)
+        entry = iterator.tensorkit_rows.loader
         entry.batches += 1
-        if not open_scopes(TrackingMode):
-            self.astray.add(entry.label)
-        return label_item(batch, frozenset([entry.label]), "a batch", None)
+        if not open_scopes(TrackingMode):  # a scope watches one thread
+            entry.doubt = f"{entry.label} was read in another thread"
+        return label_item(batch, frozenset([entry.label, iterator.tensorkit_rows]), "a batch", None)
 
     def on_end(self, iterator: Any) -> None:
+        super().on_end(iterator)
         self.on_pass()
 
 
+_OWN_ITERATOR = "a loader has an iterator of its own"
 origins_noted = Patch(
     "While `tensorkit track` runs a script", {"torch.utils.data.DataLoader.__init__": _note_origin}, feature=TRACK
 )

@@ -8,17 +8,16 @@ __all__ = ['labels_left_out', 'Reach', 'Reaches', 'TrainedModel', 'note_reaches'
 
 # %% ../../nbs/cli/track.ipynb #a8f70549
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import product
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook, register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.features import TRACK
@@ -26,14 +25,16 @@ from ..base.frames import Line, stack_from, users_frames
 from ..base.patches import Patch
 from ..base.reports import Table
 from ..base.scopes import open_scopes
-from .loader_names import Labeller, Loaders, labels_named, origins_noted, unused_name, variables
-from .overlap import shared_count
+from ..base.torch_internals import overrides_off
+from .loader_names import Fetched, Labeller, Loaders, labels_named, origins_noted, unused_name, variables
 from .running import Watcher, WatchReport
+from .scored_rows import SavedRows, Uses, note_call, row_findings
+from ..provenance.aliases import origin_of
 from ..provenance.labels import NO_LABELS, Labels, Step, covers, union
 from ..provenance.mode import TrackingMode
 from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
-from ..provenance.tags import all_labels, holdings
+from ..provenance.tags import all_labels, holdings, labels_of
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
 from ..trainers.runs import Run, is_trainer_code, report_steering, save_without_labels, without_metrics
@@ -120,6 +121,15 @@ class TrainedModels(list[TrainedModel]):
         known = self.ids()
         self.adopt([TrainedModel("loose parameters", [each for each in parameters if id(each) not in known])], stepped)
 
+# %% ../../nbs/cli/track.ipynb #79f4bac7
+def _bare_weights(frame: FrameType, known: set[int], labels: list[str]) -> list[tuple[str, str]]:
+    "The name of each such variable whose id is not `known`, with each of the `labels` that it has."
+    tensors = [(name, each) for name, each in variables(frame) if issubclass(type(each), Tensor)]
+    with overrides_off():
+        leaves = [(name, each) for name, each in tensors if each.requires_grad and each.is_leaf]
+    weights = [(name, each) for name, each in leaves if id(each) not in known and origin_of(each) is None]
+    return [(name, label) for name, each in weights for label in labels if label in labels_of(each)]
+
 # %% ../../nbs/cli/track.ipynb #153cc94b
 def _training_call() -> FrameType | None:
     "The frame of a trainer's `train` or `fit`, if one is running."
@@ -141,6 +151,7 @@ class ScriptScope(tracking):
         self.call: FrameType | None = None
         self.logged = NO_LABELS  # the labels of the scores that `call` has logged
         self.loader_labels = NO_LABELS  # those that the command has given, and not the script
+        self.saved = SavedRows()
 
     def report(self, site: Site, labels: Labels, count: int, tensors: Sequence[Tensor]) -> None:
         is_logging = site.kind == "escape" and is_trainer_code(site.function)
@@ -165,10 +176,12 @@ def _saving(save: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> A
     "`torch.save` without the command's labels, reported as an escape."
     labels = all_labels(holdings(obj))
     scopes = [scope for scope in open_scopes(TrackingMode) if isinstance(scope, ScriptScope)]
-    if scopes and not covers(scopes[0].loader_labels, labels):
+    if scopes and not all(isinstance(label, Fetched) or label in scopes[0].loader_labels for label in labels):
         return save(obj, *args, **kwargs)
-    for scope in scopes if labels else ():
-        scope.report(site_here("save"), labels, 1, ())
+    for scope in scopes:
+        scope.saved.note(obj)
+        if labels:
+            scope.report(site_here("save"), labels, 1, ())
     return save_without_labels(save, obj, *args, **kwargs)
 
 
@@ -185,9 +198,7 @@ class TrackReport(WatchReport):
     exported = ("loaders", "reached", "steps")
 
     def details(self) -> str:
-        limit = (
-            "This follows batches. For rows that two datasets share, or statistics of all rows, use tensorkit audit."
-        )
+        limit = "For what was done to the data before it was loaded, such as scaling all rows, use tensorkit audit."
         return f"\n\n{self.loaders}\n\n{self.reached}\n\n{limit}" if self.loaders else ""
 
 # %% ../../nbs/cli/track.ipynb #1c2660a9
@@ -200,14 +211,6 @@ def _doubt_about(model: TrainedModel, label: str, scope: ScriptScope) -> str | N
     return None if check.ok else f"of {model.name} and {label}: {check.reason.replace('allow=', '--allow')}"
 
 
-def _shared_rows(held: list[str], watcher: "TrackWatcher") -> Iterator[str]:
-    "A doubt for each loader that shares held-out rows. It is no finding, since folds share rows and not models."
-    loaders, reached = watcher.labeller.loaders, {label for model in watcher.models for label in model.reaches}
-    for ours, other in product(loaders, loaders):
-        if ours.label in held and other.label in reached and (count := shared_count(ours.rows, other.rows)):
-            yield f"{other.label}, which reached a model, reads {count} of the rows of {ours.label}"
-
-
 def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
     loaders, models, extent = watcher.labeller.loaders, watcher.models, watcher.extent()
     named = {name: labels_named(name, loaders) for name in watcher.held_out}
@@ -217,15 +220,22 @@ def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
         found = "; ".join(f"{each.loader} reached {each.model} through {each.through}" for each in leaks)
         shared = [f". {', '.join(sorted(labels))} count as {name}" for name, labels in named.items() if len(labels) > 1]
         return "tainted", found + "".join(shared)
+    trained = all_labels(holdings([model.parts() for model in models]))
+    shared_rows = dict.fromkeys(
+        row_findings(watcher.uses, watcher.labeller.fetched.values(), held, trained, len(models))
+    )
+    if certain := [reason for verdict, reason in shared_rows if verdict == "tainted"]:
+        return "tainted", "\n".join(certain)
     if not (loaders and models):
         missing = "no model was trained" if loaders else "no DataLoader was used"
         return "unknown", f"{missing} in this process, so there is nothing to follow"
     if not named:
         return "listed", f"what reached each model {extent}. To check a loader, name it with --held-out"
     doubts = [f"no batch was drawn from a loader named {name!r} {extent}" for name in named if not named[name]]
-    doubts += [f"{label} was read in another thread" for label in held if label in watcher.labeller.astray]
+    doubts += [loader.doubt for loader in loaders if loader.doubt and loader.label in held]
+    doubts += [f"{name} seems to be a weight, and {label} reached it" for name, label in watcher.bare if label in held]
     doubts += filter(None, (_doubt_about(model, label, watcher.scope) for model in models for label in held))
-    doubts += _shared_rows(held, watcher)
+    doubts += [reason for _, reason in shared_rows]
     past = ". What loaded weights saw before this run is not known" if watcher.labeller.has_loaded else ""
     clean = f"{', '.join(held)} reached no model {extent}{past}"
     return ("unknown", "\n".join(doubts)) if doubts else ("clean", clean)
@@ -234,7 +244,11 @@ def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
 def _loading(load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     Labeller.current.has_loaded = True
     Labeller.current.on_pass()
-    return load(module, *args, **kwargs)
+    result = load(module, *args, **kwargs)
+    for scope in open_scopes(TrackingMode):
+        if isinstance(scope, ScriptScope):
+            scope.saved.restore(module)
+    return result
 
 
 _loads_watched = Patch(
@@ -254,6 +268,8 @@ class TrackWatcher(Watcher):
         self.held_out, self.scope, self.labeller = held_out, ScriptScope(allow), Labeller(self.look)
         self.models, self.optimisers = TrainedModels(), WeakSet[Any]()
         self.training_calls: dict[Any, Line] = {}
+        self.uses, self.new_parameters = Uses(), 0
+        self.bare: dict[tuple[str, Any], None] = {}  # variables that hold a weight of no model, and their labels
 
     def start(self) -> None:
         super().start()
@@ -261,6 +277,10 @@ class TrackWatcher(Watcher):
             self.enter_context(context)
         self.enter_context(register_optimizer_step_pre_hook(self.before_step))
         self.enter_context(register_module_forward_pre_hook(self.before_call))
+        self.enter_context(register_module_parameter_registration_hook(self.on_new_parameter))
+
+    def on_new_parameter(self, *_: Any) -> None:
+        self.new_parameters += 1
 
     def look(self, parameters: Any = ()) -> None:
         "Find new models, and note what has reached each. An optimiser may be about to step `parameters`."
@@ -270,6 +290,9 @@ class TrackWatcher(Watcher):
         self.models.search(sys._getframe(), parameters)
         for model in self.models:
             note_reaches(model, self.scope, labels, self.training_calls)
+        self.uses.refresh_all()
+        self.labeller.era = self.new_parameters + self.uses.resets
+        self.bare |= dict.fromkeys(_bare_weights(sys._getframe(), self.models.ids(), labels))
 
     def before_step(self, optimiser: Any, *_: Any) -> None:
         self.scope.report_scores()
@@ -277,11 +300,14 @@ class TrackWatcher(Watcher):
             self.optimisers.add(optimiser)
             self.look([each for group in optimiser.param_groups for each in group["params"]])
 
-    def before_call(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        "Note the line that gives labelled data to a norm layer in training mode."
-        if not is_compiling() and layer.training and vars(layer).get("track_running_stats"):
+    def before_call(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+        "Note what a layer is run on, and the line that gives labelled data to a norm layer in training mode."
+        if is_compiling():
+            return None
+        if layer.training and vars(layer).get("track_running_stats"):
             for label in all_labels(holdings(inputs)):
                 self.training_calls.setdefault((id(layer), label), _call_of_the_model())
+        return note_call(self.uses, layer, inputs, _call_of_the_model)
 
     def report(self) -> TrackReport:
         self.look()

@@ -49,7 +49,7 @@ class Site(Line):
 
     op: str
     function: str
-    kind: Literal["escape", "data", "data before the scope", "steering"] = "escape"
+    kind: Literal["escape", "data", "data before the scope", "steering", "rows"] = "escape"
 
 
 def site_here(op: str, kind: Any = "escape") -> Site:

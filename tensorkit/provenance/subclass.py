@@ -15,7 +15,7 @@ from ..base.torch_internals import any_function_mode, overrides_off
 from .aliases import alias_of_class, tracked_alias, untracked_alias
 from .compile import compiler_awaited
 from .labels import as_labels, show_labels
-from .mode import masked_tensors, torch_function
+from .mode import constructors_followed, torch_function
 from .optimisers import optimisers_as_one_op
 from .stored import deepcopy_tracked, reduce_tracked
 from .tags import Tracked, plain_class, route_of
@@ -66,7 +66,7 @@ class ProvenanceTensor(Tracked):
     def on_first_use(cls) -> None:
         super().on_first_use()
         optimisers_as_one_op.keep()
-        masked_tensors.keep()
+        constructors_followed.keep()
         compiler_awaited.keep()
 
     def as_subclass(self, cls: Any) -> Any:

@@ -26,6 +26,7 @@ from tensorkit.base.torch_internals import (
     in_transform,
     innermost,
     overrides_off,
+    view_base,
 )
 from .labels import NO_LABELS, NO_ROUTE, Labels, Route, Step, covers, join, lock, union
 
@@ -245,6 +246,8 @@ def route_of(tensor: Tensor) -> Route:
             return route
     elif in_transform() and innermost(tensor) is not tensor:
         return route_of(innermost(tensor))
+    elif isinstance(base := view_base(tensor), Tracked) and not has_graph(tensor):  # as from `torch.Tensor(base)`
+        route, looked_at = route_of(base), now
     else:
         route, looked_at = NO_ROUTE, now
     if now and (writes := writes_to(tensor)) is not None and writes.written_at:

@@ -89,7 +89,7 @@ class Ledger:
     def note_leaving(self, site: Site, labels: Labels) -> None:
         "Note the time at which each label first left torch."
         with lock:
-            if site.kind in ("data before the scope", "steering") or ANY_LABEL in labels:
+            if site.kind in ("data before the scope", "steering", "rows") or ANY_LABEL in labels:
                 self.timeless = union(self.timeless, labels)
             if not covers(self.left, labels):
                 self.left_at.update(dict.fromkeys(beyond(labels, self.left), clock.tick()))
@@ -250,6 +250,7 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
         doubts.append(f"a value computed from it left torch:\n{_places(escapes)}{remedy}")
     if steering := dict.fromkeys(site.op for site, _, _ in entries if site.kind == "steering"):
         doubts.append(f"scores computed from it could steer the training, through:\n{_listed(list(steering))}")
+    doubts += dict.fromkeys(site.op for site, _, _ in entries if site.kind == "rows")
     if data := [entry for entry in entries if entry[0].kind.startswith("data")]:
         remedy = "" if is_harmless else "\nTurn that into tensors in the dataset or the collate_fn, or leave it out."
         doubts.append(f"a labelled dataset or loader gave out data that is not in tensors:\n{_places(data)}{remedy}")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ..base.frames import caller_function
 from ..base.torch_internals import uncompiled
@@ -19,6 +20,7 @@ from ..provenance.datasets import label_loader
 from ..provenance.labels import Labels
 from .rows import RowCollator, excess, lost_column, row_label, take_rows
 from tensorkit.trainers.runs import (
+    Role,
     Run,
     in_scope,
     is_given_scores,
@@ -40,6 +42,12 @@ _SCORES = {"log_history", "best_metric", "best_model_checkpoint", "best_global_s
 
 
 class HuggingFaceRun(Run):
+    is_scoring = False
+    training_data: Any = None  # the dataset of the latest training loader
+
+    def role_of(self, loader: DataLoader[Any]) -> Role | None:
+        return "evaluation" if self.is_scoring else "train" if loader.dataset is self.training_data else None
+
     @property
     def model(self) -> nn.Module:
         return uncompiled(self.trainer.accelerator.unwrap_model(self.trainer.model))
@@ -64,7 +72,7 @@ _SAMPLE_SIZE = 10_000  # enough ids to tell their mean length, and quick to enco
 
 def _stepping(run: Run, is_training: bool, step: Any, model: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
     "Run a training or prediction step on a labelled batch."
-    inputs, rows = take_rows(inputs)
+    inputs, rows = take_rows(inputs, run.by)
     data = run.trainer.train_dataset
     labelled = label_batch(run, inputs, is_training, rows, lambda: len(data) if isinstance(data, Sized) else None)
     return step(model, labelled, *args, **kwargs)
@@ -81,6 +89,20 @@ def _making_loader(run: Run, make: Any, /, *args: Any, **kwargs: Any) -> Any:
         return make(*args, **kwargs)
     finally:
         vars(trainer).update({KEPT_COLUMNS: kept, "data_collator": collator})
+
+
+def _training_loader(run: HuggingFaceRun, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    loader = make(*args, **kwargs)
+    run.training_data = getattr(loader, "dataset", None)
+    return loader
+
+
+def _scoring(run: HuggingFaceRun, score: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before, run.is_scoring = run.is_scoring, True
+    try:
+        return score(*args, **kwargs)
+    finally:
+        run.is_scoring = before
 
 
 def _loader_for_user(run: Run, make: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +145,8 @@ def track_hugging_face(trainer: Any, train: Labels, evaluation: Labels, by: Sequ
         raise ValueError("track_trainer cannot follow the checkpoints of DeepSpeed or FSDP; use tracking() by hand")
     _check_columns(trainer.train_dataset, by)
     run = HuggingFaceRun(trainer, train, evaluation, by)
+    wrap(trainer, "get_train_dataloader", partial(_training_loader, run))
+    wrap(trainer, "evaluation_loop", partial(_scoring, run))
     for name in ("train", "evaluate", "predict"):
         wrap(trainer, name, partial(in_scope, run, name == "train"))
     for name in ("training_step", "prediction_step"):

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ..base.containers import leaves
 from ..base.frames import caller_function
@@ -25,6 +26,7 @@ from ..provenance.labels import Labels
 from ..provenance.mode import TrackingMode
 from .rows import labels_in_batch
 from tensorkit.trainers.runs import (
+    Role,
     Run,
     in_scope,
     is_given_scores,
@@ -45,6 +47,11 @@ class LightningRun(Run):
         if self.trainer.lightning_module is None:
             raise RuntimeError("the trainer has no model yet; call fit, validate, test or predict first")
         return uncompiled(self.trainer.lightning_module)
+
+    def role_of(self, loader: DataLoader[Any]) -> Role | None:
+        if self.scope.wants(caller_function()):  # a loop of the user's
+            return None
+        return "train" if self.trainer.training else "evaluation"
 
     def steering(self) -> list[str]:
         callbacks = self.trainer.callbacks

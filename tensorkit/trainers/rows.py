@@ -11,6 +11,7 @@ import json
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..base.containers import leaves, tensors_in
@@ -40,9 +41,20 @@ def lost_column(column: Any) -> ValueError:
         " it there, or leave out by=. For Lightning batches that are tuples, give a position, such as by=2"
     )
 
-# %% ../../nbs/trainers/rows.ipynb #f6a424e9
-_WIDTH = 256
+# %% ../../nbs/trainers/rows.ipynb #76d6affd
+_WIDTH = 256  # bytes for one value. It is fixed, since Accelerate may also join batches
 ROWS = "tensorkit rows"
+
+
+def _as_bytes(samples: list[Any], column: Any) -> list[bytes]:
+    "Each sample's value as JSON, or null if it has none."
+    values = [sample.get(column) for sample in samples]
+    if not set(map(type, values)) <= {str, int}:
+        values = [row_label(column, sample[column])[1] if column in sample else None for sample in samples]
+    texts = json.dumps(values, separators=("\n", ":")).encode()[1:-1].split(b"\n")
+    if max(map(len, texts)) > _WIDTH:
+        raise ValueError(f"a value of by={column!r} takes over {_WIDTH} bytes; use a shorter id")
+    return texts
 
 
 class RowCollator:
@@ -52,32 +64,28 @@ class RowCollator:
         self.collator, self.columns, self.added = collator, columns, added
 
     def __call__(self, samples: list[Any]) -> Any:
-        rows = [[row_label(key, sample[key]) for key in self.columns if key in sample] for sample in samples]
-        texts = [json.dumps(row).encode().ljust(_WIDTH * len(self.columns)) for row in rows]
-        if max(map(len, texts)) > _WIDTH * len(self.columns):
-            raise ValueError(f"a value in by={list(self.columns)} takes over {_WIDTH} bytes; use a shorter id")
+        texts = np.array([_as_bytes(samples, column) for column in self.columns], f"S{_WIDTH}")
         if self.added:
             samples = [{key: value for key, value in sample.items() if key not in self.added} for sample in samples]
         batch = self.collator(samples)
         if not isinstance(batch, MutableMapping):
             raise ValueError(f"by= needs a collator that returns a dict, not a {type(batch).__name__}; leave out by=")
         length = next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), len(samples))
-        table = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8).view(len(samples), -1)
-        batch[ROWS] = table.clone() if length == len(samples) else table.flatten().repeat(length, 1)  # rows were joined
+        table = torch.from_numpy(texts.T.copy().view(np.uint8))
+        batch[ROWS] = table if length == len(samples) else table.flatten().repeat(length, 1)  # rows were joined
         return batch
 
 
-def take_rows(batch: Any) -> tuple[Any, list[tuple[Any, ...]]]:
+def take_rows(batch: Any, columns: Sequence[Any]) -> tuple[Any, list[tuple[Any, ...]]]:
     "The batch as the real collator made it, and the labels of its rows."
     if not (isinstance(batch, Mapping) and ROWS in batch):
         return batch, []
     rest: Any = copy.copy(batch)
     with overrides_off():
-        text = bytes(rest.pop(ROWS).flatten().tolist()).decode()
-    labels, decoder, start = [], json.JSONDecoder(), 0
-    while (start := text.find("[", start)) >= 0:
-        row, start = decoder.raw_decode(text, start)
-        labels += list(map(tuple, row))
+        table = rest.pop(ROWS).cpu().numpy().reshape(-1, _WIDTH * len(columns)).view(f"S{_WIDTH}")
+    labels = []
+    for column, texts in zip(columns, table.T.tolist(), strict=True):
+        labels += [(column, value) for value in json.loads(b"[%s]" % b",".join(texts)) if value is not None]
     return rest, labels
 
 # %% ../../nbs/trainers/rows.ipynb #d5681c76

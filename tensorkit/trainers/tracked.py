@@ -44,7 +44,7 @@ def track_trainer(
         trainer = transformers.Trainer(model, transformers.TrainingArguments("run", use_cpu=True), train_dataset=rows)
         run = track_trainer(trainer)
         trainer.train()
-        trainer.evaluate(rows)
+        trainer.evaluate([{"input_ids": [3, 2, 1], "labels": [3, 2, 1]}])
         assert run.check("evaluation").verdict == "clean"
     """
     adapter = _ADAPTERS.get(library_of(trainer))

@@ -127,13 +127,13 @@ TRACKED = {
         "train(DataLoader(torch.utils.data.ConcatDataset([train_set, test_set])))\n"
         "held = DataLoader(test_set)\n[model(x) for x in held]",
         "held",
-        3,
+        1,
     ),
     "the whole of what was split": (
         "_, part = torch.utils.data.random_split(train_set, [0.5, 0.5])\ntrain(DataLoader(train_set))\n"
         "held = DataLoader(part)\n[model(x) for x in held]",
         "part",
-        3,
+        1,
     ),
     "two subsets of one dataset": (
         "a, b = map(DataLoader, torch.utils.data.random_split(train_set, [0.5, 0.5]))\ntrain(a)\n[model(x) for x in b]",

@@ -277,3 +277,16 @@ def test_tensors_are_freed_without_the_cycle_collector(scope):
             assert [reference() for reference in references] == [None] * 6
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("wrap", [torch.autograd.Variable, torch.Tensor, torch.FloatTensor])
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x * 2, lambda x: x[1:]])
+def test_a_plain_tensor_on_labelled_memory_has_its_labels(wrap, make):
+    data, model = torch.ones(6, 2), nn.Linear(2, 1)
+    test, optimiser = track_provenance(data[3:], "test"), torch.optim.SGD(model.parameters())
+    with tracking() as scope:
+        test.sum()
+        for batch, verdict in [(data[:3], "clean"), (make(test), "tainted")]:
+            model(wrap(batch)).sum().backward()
+            optimiser.step()
+            assert scope.check(model, "test").verdict == verdict

@@ -257,3 +257,39 @@ def test_a_record_that_cannot_be_written(tmp_path):
     with pytest.warns(UserWarning, match="is saved, but its provenance record is not"):
         trainer.train()
     assert {"optimizer.pt", "model.safetensors", "provenance.json"} <= set(os.listdir(tmp_path / "checkpoint-2"))
+
+
+def long_rows(numbers, first_id=0):
+    tokens = [torch.randint(8, (12,), generator=torch.Generator().manual_seed(n)).tolist() for n in numbers]
+    return [
+        {"input_ids": ids, "labels": ids, "id": first_id + n, "source": n % 2}
+        for n, ids in zip(numbers, tokens, strict=True)
+    ]
+
+
+SHARED = {
+    "the training set": (lambda data, train: train, None, "tainted", "8 of its 8 rows"),
+    "shared ids": (lambda data, train: data(rows([6, 7, 8])), "id", "tainted", "2 of its 3 values of 'id'"),
+    "copies": (lambda data, train: data(long_rows(range(5, 9))), None, "unknown", "3 of its 4 rows"),
+    "copies under other ids": (lambda data, train: data(long_rows(range(5, 9), 50)), "id", "unknown", "3 of its 4"),
+    "a shared source": (lambda data, train: data(long_rows(range(8, 12))), ["id", "source"], "clean", ""),
+}
+
+
+@pytest.mark.parametrize("data", [list, datasets.Dataset.from_list], ids=["list", "datasets"])
+@pytest.mark.parametrize("name", SHARED)
+def test_evaluation_rows_that_were_trained_on(name, data, tmp_path):
+    evaluation, by, verdict, words = SHARED[name]
+    trainer = new_trainer(tmp_path, remove_unused_columns=True)
+    trainer.train_dataset = data([{key: row[key] for key in row if by or key != "id"} for row in long_rows(range(8))])
+    trainer.eval_dataset = evaluation(
+        lambda rows: data([{k: row[k] for k in row if by or k != "id"} for row in rows]), trainer.train_dataset
+    )
+    run = track_trainer(trainer, by=by)
+    trainer.train()
+    record, check = read_provenance(tmp_path / "checkpoint-4"), run.check("evaluation")
+    assert check.verdict == verdict and words in check.reason
+    assert ["evaluation" in record.labels, "evaluation" in record.doubts] == [
+        verdict == "tainted",
+        verdict == "unknown",
+    ]

@@ -180,3 +180,22 @@ def test_bad_calls(tmp_path):
         trainer.fit(model, Data())
     with pytest.raises(ValueError, match="spawned or forked"):
         track_trainer(new_trainer(tmp_path, strategy="ddp_spawn", devices=2))
+
+
+@pytest.mark.parametrize(("first", "verdict"), [(8, "clean"), (6, "tainted")])
+def test_rows_on_both_sides_and_a_new_model_for_each_fold(first, verdict, tmp_path):
+    rows = [{"x": torch.randn(2)} for _ in range(12)]
+    run = track_trainer(trainer := new_trainer(tmp_path, epochs=1, enable_checkpointing=False))
+    trainer.fit(Model(), DataLoader(rows[:8], 2, num_workers=1), DataLoader(rows[first:], 2))
+    assert run.check("evaluation").verdict == verdict
+
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(Model(), DataLoader(rows[4:], 2), DataLoader(rows[:4], 2))
+    assert run.check("evaluation").verdict == "clean"
+
+
+def test_batches_from_no_loader_earn_nothing(tmp_path):
+    batches = [{"x": torch.randn(2, 2)}]
+    run = track_trainer(trainer := new_trainer(tmp_path, epochs=1))
+    trainer.fit(Model(), iter(batches), DataLoader([{"x": torch.randn(2)}], 2))
+    assert "could not be compared" in run.check("evaluation").reason

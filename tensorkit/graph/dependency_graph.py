@@ -20,6 +20,8 @@ from ..experiments.copies import copy_value, redraw
 from ..experiments.sandbox import Sandbox, module_behind, modules_near
 from .report import Dependencies
 from .trace import Trace, named_inputs, report_on
+from .unregistered import noted_in, stray_weights
+from ..provenance.escapes import Escape
 from ..provenance.mode import TrackingMode
 from ..provenance.scope import tracking
 
@@ -27,24 +29,32 @@ from ..provenance.scope import tracking
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
-def _trace_once(sandbox: Sandbox, fn: Callable[..., Any], args: Any, kwargs: Any) -> Dependencies:
-    "Label the inputs and the state, run `fn` in `sandbox`, and report."
+def _trace_once(sandbox: Sandbox, fn: Callable[..., Any], *given: Any) -> Dependencies:
+    "Label the inputs and the state, run `fn` in `sandbox` on the `given` args and kwargs, and report."
     trace, model = Trace(), module_behind(fn)
-    with sandbox.run(*modules_near(fn, args, kwargs)), torch.enable_grad():
-        args, kwargs = map_leaves(copy_value, (args, kwargs))
+
+    def call(args: Any, kwargs: Any, marked_in: Trace | None = None) -> tuple[Any, list[Escape]]:
+        token = _trace.set(marked_in)
+        try:
+            # These names mean nothing to a scope of the caller's.
+            with paused(TrackingMode), tracking() as scope, trace.finder, noted_in(trace.finder.made):
+                return fn(*args, **kwargs), scope.escapes
+        finally:
+            _trace.reset(token)
+
+    with sandbox.run(*modules_near(fn, *given)), torch.enable_grad():
+        args, kwargs = map_leaves(copy_value, given)
         for text, value in named_inputs(fn, args, kwargs):
             trace.add_input(text, value)
         if model is not None:
             trace.add_module("", model)
         trace.add_originals(sandbox.copies())
-        token = _trace.set(trace)
+        inputs = [leaf for _, leaf in leaves((given, args, kwargs)) if isinstance(leaf, Tensor)]
         try:
-            # These names mean nothing to a scope of the caller's.
-            with paused(TrackingMode), tracking() as scope, trace.finder:
-                result = fn(*args, **kwargs)
-            return report_on(trace, result, scope.escapes)
+            report = report_on(trace, *call(args, kwargs, trace))
+            report.unregistered += stray_weights(trace, sandbox, inputs, lambda: call(*map_leaves(copy_value, given)))
+            return report
         finally:
-            _trace.reset(token)
             trace.finder.restore_gradients()
 
 
@@ -59,7 +69,7 @@ def dependencies(
     /,
     *args: Any,  # Passed to `fn`, as copies
     **kwargs: Any,  # Passed to `fn` by keyword, as copies
-) -> Dependencies:  # A report with `sources`, `unused`, `zero_gradient`, `escapes` and `to_dot()`
+) -> Dependencies:  # A report with `sources`, `unused`, `zero_gradient`, `unregistered` and `escapes`
     """Run `fn`, and report what each output depends on. The model and the random state stay as they were.
 
     Raises `TypeError` if `fn` gives no tensor or uses TorchScript, `ValueError` if two things have one name, and

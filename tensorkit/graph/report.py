@@ -120,7 +120,8 @@ class Dependencies:
         if self.zero_gradient:
             lines.append(f"gradient always zero: {folded(self.zero_gradient)}")
         if self.unregistered:
-            lines.append(f"not in parameters(), so never trained; use nn.ModuleList: {folded(self.unregistered)}")
+            lines.append(f"not in parameters(), so never trained: {folded(self.unregistered)}")
+            lines.append("  make each in __init__, as a layer or an nn.Parameter; for a list, use nn.ModuleList")
         if self.escapes:
             lines.append("escapes, so the above may be incomplete:")
             lines += [f"  {escape.op} at {escape.where} <- {folded(escape.labels)}" for escape in self.escapes]
@@ -146,7 +147,8 @@ def _boxes(report: Dependencies) -> dict[str, str]:
     groups: list[Container[str]] = [*targets, report.zero_gradient, report.unregistered]
     roles = {name: (report.unused.get(name), *(name in group for group in groups)) for name in state}
     folded = fold({name: role for name, role in roles.items() if any(role)})
-    return {name: folded.get(name, name) for name in report.kinds if name in folded or name not in roles}
+    names = [*report.kinds, *report.unregistered]
+    return {name: folded.get(name, name) for name in names if name in folded or name not in roles}
 
 
 def _picture(report: Dependencies) -> Picture:
@@ -155,6 +157,7 @@ def _picture(report: Dependencies) -> Picture:
     for name, box in boxes.items():
         if box not in numbers:
             reason = "gradient always zero" if name in report.zero_gradient else report.unused.get(name)
+            reason = "not in parameters()" if name in report.unregistered else reason
             numbers[box] = picture.add(f"{box}\n{reason}", "unused") if reason else picture.add(box, report.kinds[name])
     ends = [(numbers[name], names) for name, names in report.sources.items()]
     ends += [(picture.add(f"{escape.op} at {escape.where}", "escape"), escape.labels) for escape in report.escapes]

@@ -1,5 +1,6 @@
 """Sources, reasons for a missing gradient, marks and pictures."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -15,7 +16,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributions as dist
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from tensorkit import Interval, cached, constrain, dependencies, get_provenance, mark, track_provenance
@@ -435,3 +438,207 @@ def test_reentrant_checkpointing_is_named():
     )
     unused = dependencies(model, torch.randn(4)).unused
     assert set(unused) == {"body.weight", "body.bias"} and "reentrant checkpointing" in unused["body.bias"]
+
+
+def lost():
+    return nn.Parameter(torch.rand(4))
+
+
+def strays(model, x=None):
+    x = torch.randn(3, 4) if x is None else x
+    return [name.partition(" at ")[0] for name in dependencies(model, x).unregistered]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Parameter(torch.rand(4, dtype=torch.float64)).to(torch.float32),
+        lambda: lost() * 2,
+        lambda: lost().view(1, 4),
+        lambda: lost().to("cpu", copy=True),
+        lambda: nn.Linear(4, 1).weight[0],
+        lambda: torch.rand(4, requires_grad=True),
+        lambda: torch.rand(4, requires_grad=True).double(),
+    ],
+)
+def test_a_plain_tensor_that_is_used_as_a_weight(make):
+    assert strays(Wired(lambda m, x: x * m.gain, gain=make(), spare=make())) == ["gain"]
+    assert strays(Wired(lambda m, x: m.x, x=make())) == ["x"]
+    assert strays(Wired(lambda m, x: x * m.a[0] + m.b["c"][0], a=[make()], b={"c": (make(),)})) == ["a.0", "b.c.0"]
+    assert strays(nn.Sequential(nn.Linear(4, 4), Wired(lambda m, x: x * m.gain, gain=make()))) == ["1.gain"]
+    assert strays(Through(lambda m, x: x).requires_grad_(False), make()) == []
+
+    model = Wired(lambda m, x: checkpoint(lambda h: h * m.gain, m.own(x), use_reentrant=True), own=nn.Linear(4, 4))
+    model.register_buffer("gain", make())
+    assert strays(model) == ["gain"]
+
+
+def test_only_the_lost_weight_is_named_and_not_what_was_computed_from_it():
+    def wiring(m, x):
+        m.gain = m.gain.to(x.dtype)
+        m.state = m.own(x * m.gain + m.state)
+        m.log.append(m.state)
+        return m.state
+
+    model = Wired(wiring, own=nn.Linear(4, 4), gain=lost().double(), state=torch.zeros(4, requires_grad=True), log=[])
+    assert strays(model) == ["gain"]
+    model(torch.randn(3, 4))
+    assert strays(model) == ["gain"]
+
+
+def kept(module, name, value):
+    setattr(module, name, value)
+    return value
+
+
+def once(module, make):
+    return module.late if hasattr(module, "late") else kept(module, "late", make())
+
+
+LINEAR = ["Linear.weight", "Linear.bias"]
+
+
+@pytest.mark.parametrize(
+    ("names", "wiring"),
+    [
+        (LINEAR, lambda m, x: nn.Linear(4, 4)(x)),
+        (LINEAR, lambda m, x: nn.Linear(4, 4).to(torch.float64)(x.double())),
+        (LINEAR, lambda m, x: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), m.own)(mark("h", x))),
+        (LINEAR, lambda m, x: copy.deepcopy(m.own)(x)),
+        (LINEAR, lambda m, x: kept(m, "head", nn.Linear(4, 4))(x)),
+        (LINEAR, lambda m, x: once(m, lambda: [nn.Linear(4, 4)])[0](x)),
+        (["Linear.weight"], lambda m, x: x @ nn.Linear(4, 4).weight),
+        (["Parameter"], lambda m, x: x * nn.Parameter(torch.ones(4))),
+        (["Parameter"], lambda m, x: x * nn.Parameter(m.own.bias * 2)),
+        (["Parameter"], lambda m, x: x * kept(m, "gain", nn.Parameter(torch.ones(4)))),
+        (["Parameter"], lambda m, x: x * once(m, lambda: nn.Parameter(torch.ones(4)) * 2)),
+    ],
+)
+def test_a_weight_that_is_made_in_forward(names, wiring):
+    model = Wired(wiring, own=nn.Linear(4, 4))
+    d = dependencies(model, torch.randn(3, 4))
+    assert d.unregistered == [f"{name} at test_dependencies.py:{wiring.__code__.co_firstlineno}" for name in names]
+    assert names[0] in str(d) and "not in parameters()" in d.to_dot()
+    assert list(model.state_dict()) == ["own.weight", "own.bias"] and not hasattr(model, "late")
+
+
+def refined(m, x, step):
+    latent = nn.Parameter(torch.zeros(4))
+    step(latent, (latent - x).square().sum())
+    return m.own(latent)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: once(m, lambda: nn.Linear(4, 4))(x),
+        lambda m, x: once(m, lambda: nn.Sequential(copy.deepcopy(m.own)))(x),
+        lambda m, x: x * once(m, lost),
+        lambda m, x: x @ once(m, lambda: m.own.weight.T * 2),
+        lambda m, x: x + once(m, lambda: m.own(x)),
+        lambda m, x: x * once(m, lambda: torch.ones(4)),
+        lambda m, x: x * once(m, lambda: lost().double()).detach(),
+        lambda m, x: x * nn.Parameter(torch.ones(4), requires_grad=False),
+        lambda m, x: nn.Linear(4, 4).requires_grad_(False)(x),
+        lambda m, x: nn.MSELoss()(nn.Sequential(m.own, nn.ReLU(), nn.Dropout())(x), x),
+        lambda m, x: m.own(x + torch.zeros(4, requires_grad=True)),
+        lambda m, x: m.own(kept(m, "seen", x.detach().requires_grad_())),
+        lambda m, x: m.own(kept(m, "seen", x + 0 * getattr(m, "seen", x))),
+        lambda m, x: refined(m, x, lambda p, loss: torch.autograd.grad(loss, p)),
+        lambda m, x: refined(m, x, lambda p, loss: (loss.backward(), torch.optim.SGD([p]).step())),
+        lambda m, x: torch.func.functional_call(m.own, {"bias": 2 * m.own.bias}, x),
+    ],
+)
+def test_an_honest_forward_has_no_unregistered_weight(wiring, has_run):
+    model = Wired(wiring, own=nn.Linear(4, 4))
+    if has_run:
+        model(torch.randn(3, 4, requires_grad=True))
+    assert strays(model, torch.randn(3, 4, requires_grad=True)) == []
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.parametrizations.orthogonal(nn.Linear(4, 4)),
+        lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+        lambda: nn.LazyLinear(4),
+        lambda: nn.LSTM(4, 4),
+        lambda: constrain(nn.Linear(4, 4), "weight", Interval(-1, 1)),
+        lambda: constrain(nn.Linear(4, 4), "weight", Interval(-1, 1), method="project"),
+    ],
+)
+def test_honest_layers_have_no_unregistered_weight(make):
+    model = make()
+    model(torch.randn(3, 4))
+    assert strays(model) == []
+
+
+def test_a_tensor_that_something_else_trains_is_not_unregistered():
+    encoder = nn.Linear(4, 4)
+    assert strays(Wired(lambda m, x: x @ m.tied, tied=encoder.weight.T)) == []
+
+    model = Wired(lambda m, x: x * m.gain, gain=torch.ones(4, requires_grad=True))
+    optimiser = torch.optim.SGD([model.gain])
+    assert strays(model) == [] and not optimiser.state
+
+    outside, holder = lost(), SimpleNamespace(net=Wired(lambda m, x: once(m, lambda: nn.Linear(4, 4))(x)))
+    assert strays(lambda x: holder.net(x) * outside) == []
+
+
+def test_points_that_the_model_differentiates_by_are_no_weight():
+    def residual(m, x):
+        return x + torch.autograd.grad(m.own(m.points).tanh().sum(), m.points, create_graph=True)[0] * m.points
+
+    assert strays(Wired(residual, own=nn.Linear(4, 4), points=torch.rand(4, requires_grad=True).clone())) == []
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama"])
+def test_a_tiny_hugging_face_model_has_no_finding(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, vocab_size=20, **sizes))
+    d = dependencies(model.eval(), torch.randint(1, 20, (2, 5)))
+    assert (d.unregistered, d.zero_gradient) == ([], {})
+
+
+def hooked(tensor):
+    tensor.register_hook(torch.zeros_like)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("is_zero", "wiring"),
+    [
+        (False, lambda m, x: F.linear(x, m.w).relu_()),
+        (False, lambda m, x: F.linear(x * (torch.arange(64) == 1), m.w)),
+        (False, lambda m, x: (x @ m.w)[..., 1]),
+        (False, lambda m, x: F.linear(F.embedding(torch.tensor([1, 2]), m.w), m.w)),
+        (False, lambda m, x: F.linear(0 * x, m.w) + m.w[1, 1]),
+        (False, lambda m, x: torch.matmul(x[0].to_sparse(), m.w)),
+        (True, lambda m, x: F.linear(0 * x, m.w)),
+        (True, lambda m, x: F.linear(x, m.w) - F.linear(x, m.w)),
+        (True, lambda m, x: F.linear(x, m.w) - x @ m.w.T),
+        (True, lambda m, x: F.linear(x, m.w) / F.linear(x, m.w)),
+        (True, lambda m, x: torch.addmm(x[0] @ m.w, x[0], m.w, alpha=-1)),
+        (True, lambda m, x: F.embedding(torch.tensor([63]), m.w, padding_idx=-1)),
+        (True, lambda m, x: hooked(F.linear(x.requires_grad_(), m.w))),
+    ],
+)
+def test_a_few_columns_of_a_gradient_hide_no_zero_and_make_none(is_zero, wiring):
+    torch.manual_seed(0)
+    model = Wired(wiring, w=nn.Parameter(torch.randn(64, 64)))
+    assert set(dependencies(model, torch.randn(2, 3, 64)).zero_gradient) == ({"w"} if is_zero else set())
+
+
+def test_the_whole_gradient_of_a_healthy_matrix_is_never_computed():
+    model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 100))
+    model[1].weight = model[0].weight
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert not dependencies(model, torch.tensor([[1, 2, 3]])).zero_gradient
+    products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::mm"]
+    assert [[100, 3], [3, 16]] in products and [[100, 3], [3, 64]] not in products

@@ -102,6 +102,14 @@ def test_a_leaf_in_a_closure_keeps_its_gradient():
     assert weight.grad.tolist() == [0, 0] and inner.grad is None
 
 
+def test_a_lost_parameter_gets_no_gradient_and_the_constructors_are_put_back():
+    model, lost = nn.Linear(2, 2), nn.Parameter(torch.ones(2))
+    model.gain, before = lost.double(), (dict(vars(nn.Module)), dict(vars(nn.Parameter)))
+    dependencies(lambda net, x: (net(x) * net.gain).sum().backward() or net(x), model, torch.ones(2))
+    assert lost.grad is None and (vars(nn.Module), vars(nn.Parameter)) == before
+    assert not nn.Parameter(torch.ones(1), requires_grad=False).requires_grad
+
+
 def test_a_compiled_model_is_analysed_and_stays_compiled():
     runs = []
 

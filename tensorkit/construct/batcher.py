@@ -22,7 +22,7 @@ from .fields import TEXT, ByField, field_name, field_place, is_structure, keep_h
 from .plan import is_gap
 from .request import NO_KEYWORDS, Request
 from .shapes import MAX_DEPTH, first_leaf, is_scalar_type, types_in
-from .sources import as_column, as_table
+from .sources import aligned, as_column, as_table
 from .stages import convert
 
 # %% ../../nbs/construct/batcher.ipynb #4a1ad169
@@ -104,6 +104,9 @@ class Batcher:
     def __init__(self, request: Request, settings: dict[str, ByField]) -> None:
         self.request, self.settings = request, settings
         self.lengths: dict[int, Path] = {}  # the first column of each length
+        self.forks: set[Path] = set()  # the structures that have several parts
+        self.pads: dict[Path, Any] = {}  # the pad of each field that has one
+        self.masks: list[Path] = []  # the attention masks that got 0 instead of the pad
 
     def column(self, column: Any, path: Path) -> Any:
         "Collate samples, or a mapping of their columns."
@@ -111,7 +114,11 @@ class Batcher:
         if is_instance(column, "datasets", "Dataset") and not column.format["format_kwargs"]:
             column = {name: column[name] for name in column.format["columns"]}  # its rows have lost their dtypes
         if isinstance(column, Mapping):
-            return rebuild(column, [(key, self.column(part, (*path, key))) for key, part in column.items()])
+            if len(column) > 1:
+                self.forks.add(path)
+            labels: dict[int, Sequence[Any]] = {}
+            parts = [(key, aligned(part, labels, 0, must_match=False)) for key, part in column.items()]
+            return rebuild(column, [(key, self.column(part, (*path, key))) for key, part in parts])
         samples = _as_samples(column, path)
         self.lengths.setdefault(len(samples), path)
         if len(self.lengths) > 1:
@@ -133,7 +140,10 @@ class Batcher:
         if not is_structure(samples):
             return self.field(samples, path)
         _check_depth(path)
-        first, parts = samples[0], [(key, self.samples(column, (*path, key))) for key, column in split(samples, path)]
+        first, columns = samples[0], split(samples, path)
+        if len(columns) > 1:
+            self.forks.add(path)
+        parts = [(key, self.samples(column, (*path, key))) for key, column in columns]
         if isinstance(first, tuple) and not hasattr(first, "_fields"):  # torch.Size could not hold tensors
             return tuple([part for _, part in parts])
         return dict(parts) if type(first) is dict else rebuild(first, parts)
@@ -146,18 +156,26 @@ class Batcher:
 
     def request_for(self, path: Path) -> Request:
         found = {keyword: setting.for_field(path) for keyword, setting in self.settings.items()}
-        if found.get("pad") is None:
+        if (pad := found.get("pad")) is None:
             return self.request
         side, multiple = found.get("pad_side") or "right", found.get("pad_multiple") or 1
-        return self.request._replace(pad=found["pad"], pad_side=side, pad_multiple=multiple)
+        base = self.request  # `_replace` would take a tenth of the time of a small batch
+        return Request(None, base.device, None, base.pin_memory, None, pad, side, base.floats, multiple, base.is_shared)
+
+    def shares_its_pad(self, path: Path) -> bool:
+        return not set(map(field_name, self.forks)).isdisjoint(self.settings["pad"].names_within_entry(path))
 
     def field(self, values: Any, path: Path) -> Any:
         "A tensor from the values of one field, or a list if they are text."
         request = self.request_for(path) if self.settings else self.request
-        if isinstance(values, (list, tuple)) and (texts := _as_text(values)) is not None:
+        is_list = isinstance(values, (list, tuple))
+        if is_list and type(values[0]) is not Tensor and (texts := _as_text(values)) is not None:
             return texts
+        if request.pad and path and str(path[-1]).endswith("attention_mask") and self.shares_its_pad(path):
+            request = request._replace(pad=0)
+            self.masks.append(path)
         try:
-            return convert(values, request, field_place(path))
+            result = convert(values, request, field_place(path))
         except (TypeError, ValueError) as error:
             if type(error) not in (TypeError, ValueError):
                 raise
@@ -165,3 +183,6 @@ class Batcher:
                 named = ", ".join(map(repr, self.settings["pad"].values))
                 error = ValueError(f"{str(error).partition(';')[0]}; pad= has {named}, and no number for this field")
             raise _with_batch_advice(error, values, path) from None
+        if request.pad is not None and result.ndim > 1:
+            self.pads[path] = request.pad
+        return result

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from ..base.frames import warn
 from .batcher import Batcher
 from .dtypes import limits
-from .fields import ByField
+from .fields import ByField, field_name
 from .request import NO_KEYWORDS, checked_side, make_request, pad_number
 
 # %% ../../nbs/construct/batching.ipynb #ec47a031
@@ -44,6 +45,12 @@ def _settings(pad: Any, pad_side: Any, pad_multiple: Any, keep: Any) -> dict[str
             raise TypeError(f"keep must be a field's name or position, or a list of them, not {keep!r}")
         settings["keep"] = ByField("keep", dict.fromkeys(names, True), bool)
     return settings
+
+
+def _warn_of_masks(batcher: Batcher) -> None:
+    masks = " and ".join(repr(field_name(path)) for path in batcher.masks)
+    pads = {field_name(path): pad for path, pad in batcher.pads.items()}
+    warn(f"{masks} got a pad of 0, or the model would attend to the padding; to say so, write pad={pads}")
 
 # %% ../../nbs/construct/batching.ipynb #79854545
 def collate(
@@ -78,4 +85,6 @@ def collate(
     batch = batcher.samples(samples, ()) if type(samples) is list and samples else batcher.column(samples, ())
     for setting in settings.values():
         setting.check_all_used()
+    if batcher.masks:
+        _warn_of_masks(batcher)
     return batch

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import innermost, overrides_off, sparse_entries
-from .dtypes import Array, Limits, allocate, check_size, limits, torch_dtype, wrap
+from .dtypes import Array, Limits, allocate, check_size, extremes, limits, torch_dtype, wrap
 from .errors import USE_FLOAT, LossyCast, Position, Subject, note_large, path_in
 from .plan import array_dtype
 from .request import Request
@@ -98,15 +98,6 @@ def _always_fits(source: torch.dtype, dtype: torch.dtype, inferred: bool) -> boo
     return target.lowest <= own.lowest and own.highest <= target.highest and own.has_infinity <= target.has_infinity
 
 # %% ../../nbs/construct/casts.ipynb #cd8c23d6
-def _extremes(values: Array, skip_nan: bool) -> tuple[Any, Any]:
-    if not values.flags.c_contiguous:
-        values = values.ravel("K")
-    least, greatest = values.item(values.argmin()), values.item(values.argmax())
-    if skip_nan and least != least:
-        return np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
-    return least, greatest
-
-
 def _too_many_digits(integers: Array, digits: int) -> Array:
     "Which integers have more than `digits` bits from their highest 1 to their lowest."
     size = np.abs(integers, dtype=np.int64 if integers.dtype.kind == "i" else np.uint64).view(np.uint64)
@@ -118,7 +109,7 @@ def _suspects(values: Array, target: Limits, inferred: bool) -> Array | None:
     "A mask that includes every real number with a fault, or None if there can be none."
     lowest, highest, kind = target.lowest, target.highest, values.dtype.kind
     needs_whole = kind == "f" and target.kind in "bi"
-    least, greatest = _extremes(values, skip_nan=not needs_whole)
+    least, greatest = extremes(values, skip_nan=not needs_whole)
     if kind in "iu" and inferred and target.kind in "fc" and max(-least, greatest) > 2**target.digits:
         inexact = _too_many_digits(values.reshape(-1), target.digits).reshape(values.shape)
         return inexact if (too_large := _suspects(values, target, False)) is None else inexact | too_large

@@ -8,8 +8,9 @@ __all__ = ['Irregular', 'fill_regular']
 # %% ../../nbs/construct/fast_lists.ipynb #2869f646
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
+from itertools import groupby, islice
 from operator import attrgetter, countOf, iconcat
 from typing import Any
 
@@ -18,16 +19,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..base.torch_internals import in_dual_level, in_transform
+from ..base.torch_internals import any_function_mode, in_dual_level, in_transform, operator_modes
 from .casts import BLOCK, Cast, Filled, cast_fault, cast_tensor, fill
-from .dtypes import allocate, allocate_tensor, check_size, limits, torch_dtype, wrap
+from .dtypes import allocate, allocate_tensor, check_size, limits, promote_items, torch_dtype, wrap
 from .errors import LARGE, LossyCast
 from .fill import has_graph
 from .plan import CHUNK, ITEM_BYTES, differ_in_length
 from .request import Request
-from .shapes import DOUBLE_DIGITS, Kinds, first_leaf, pack, recipe_for, types_in
+from .shapes import DOUBLE_DIGITS, Kinds, Recipe, first_leaf, pack, recipe_for, types_in
 
-# %% ../../nbs/construct/fast_lists.ipynb #2b1d6892
+# %% ../../nbs/construct/fast_lists.ipynb #ad55c171
 class Irregular(Exception):
     "The list is not one for the fast route."
 
@@ -35,42 +36,43 @@ class Irregular(Exception):
 _LISTS = frozenset([list, tuple])
 
 
-def _check_rows(rows: Sequence[Any], length: int) -> None:
+def _check_rows(rows: Sequence[Any], first: Any) -> None:
     kinds = types_in(rows)
-    are_rows = kinds <= _LISTS or all(issubclass(kind, tuple) and hasattr(kind, "_fields") for kind in kinds)
-    if not are_rows or countOf(map(len, rows), length) != len(rows):
+    are_rows = kinds <= _LISTS or (kinds == {type(first)} and hasattr(first, "_fields"))  # names in one order
+    if not are_rows or countOf(map(len, rows), len(first)) != len(rows):
         raise Irregular
 
 
-def _flatten(rows: Sequence[Any], shape: tuple[int, ...]) -> Sequence[Any]:
-    "The leaves of rows that should have this shape."
-    for length in shape:
-        _check_rows(rows, length)
-        rows = reduce(iconcat, rows, [])
+def _flatten(rows: Sequence[Any], depth: int, first: Any) -> Sequence[Any]:
+    "The leaves that lie `depth` levels below `rows`, each of which should be like `first`."
+    for _ in range(depth):
+        _check_rows(rows, first)
+        rows, first = reduce(iconcat, rows, []), first[0]
     return rows
 
 
-def _chunks(rows: Sequence[Any], shape: tuple[int, ...], size: int) -> Iterator[Sequence[Any]]:
+def _chunks(rows: Sequence[Any], shape: tuple[int, ...], size: int, first: Any) -> Iterator[Sequence[Any]]:
     "The leaves of `rows` in order, as flat lists of at most `size`."
     row_size = math.prod(shape[1:])
     if row_size > size:
-        _check_rows(rows, shape[1])
+        _check_rows(rows, first)
         for row in rows:
-            yield from _chunks(row, shape[1:], size)
+            yield from _chunks(row, shape[1:], size, first[0])
     else:
         for start in range(0, len(rows), size // row_size):
-            yield _flatten(rows[start : start + size // row_size], shape[1:])
+            yield _flatten(rows[start : start + size // row_size], len(shape) - 1, first)
 
 # %% ../../nbs/construct/fast_lists.ipynb #4a9199c5
-def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, known: Kinds) -> Tensor:
-    "A tensor from regular lists of scalars, whose types include those that are `known`."
+def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, known: Kinds) -> Tensor | None:
+    "A tensor from regular lists of scalars, whose types include those that are `known`. None if they hold a tensor."
     if (so_far := recipe_for(known)) is None:
         raise Irregular
     wanted = request.dtype_for(so_far.dtype)
     cast = Cast(wanted or so_far.dtype, wanted is None)
     out, start = allocate((math.prod(shape),), cast.dtype), 0
-    for chunk in _chunks(rows, shape, CHUNK):
-        kinds = types_in(chunk)
+    for chunk in _chunks(rows, shape, CHUNK, rows[0]):
+        if Tensor in (kinds := types_in(chunk)):
+            return None
         recipe, widest = recipe_for(kinds), recipe_for(kinds | known)
         if recipe is None or widest is None:
             raise Irregular
@@ -82,28 +84,34 @@ def _fill_long(rows: Sequence[Any], shape: tuple[int, ...], request: Request, kn
         start += len(chunk)
     return wrap(out.reshape(shape), cast.dtype)
 
-# %% ../../nbs/construct/fast_lists.ipynb #47d2e373
+# %% ../../nbs/construct/fast_lists.ipynb #4f1b9b20
 @lru_cache(1024)
-def _direct_packing(kinds: Kinds, dtype: Any, floats: Any, default: torch.dtype) -> tuple[Any, float]:
-    "The NumPy dtype to pack these types into, or None. Then the size that numbers must stay below, or 0 for any."
-    recipe = recipe_for(kinds)
-    if recipe is None or recipe.has_gaps or recipe.code not in ("?", "q", "d"):
-        return None, 0
+def _direct_packing(recipe: Recipe, dtype: Any, floats: Any) -> tuple[Cast, Any, float]:
+    "The cast; the NumPy dtype to pack into, or None; and the size that numbers must stay below, or 0 for any."
     wanted = Request(dtype, floats=floats).dtype_for(recipe.dtype)
-    target = limits(wanted or recipe.dtype)
-    if not target.native or target.kind not in {"?": "bif", "q": "if", "d": "f"}[recipe.code]:
-        return None, 0
+    cast, target = Cast(wanted or recipe.dtype, wanted is None), limits(wanted or recipe.dtype)
+    if (
+        recipe.has_gaps
+        or not target.native
+        or target.kind not in {"?": "bif", "q": "if", "d": "f"}.get(recipe.code, "")
+    ):
+        return cast, None, 0
     exact = 2 ** (DOUBLE_DIGITS if wanted else target.digits) if recipe.integers or recipe.code == "q" else math.inf
     highest = LARGE if target.name == "float32" else target.highest  # larger ones might merge
-    return target.storage, min(exact, highest) if target.kind == "f" else 0
+    return cast, target.storage, min(exact, highest) if target.kind == "f" else 0
 
 
-def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request, kinds: Kinds) -> Tensor:
-    "A tensor from at most a chunk of scalars, which have these types."
-    storage, bound = _direct_packing(kinds, request.dtype, request.floats, torch.get_default_dtype())
-    if storage is None or (bound and not math.hypot(*leaves) < bound):  # a NaN fails the comparison too
-        return _fill_long(leaves, (len(leaves),), request, kinds).resize_(shape)
-    out: Any = np.empty(shape, storage)
+def _fill_short(leaves: Sequence[Any], shape: tuple[int, ...], request: Request, recipe: Recipe | None) -> Tensor:
+    "A tensor from a flat list of scalars, packed all at once."
+    if recipe is None:
+        raise Irregular
+    cast, storage, bound = _direct_packing(recipe, request.dtype, request.floats)
+    is_small = not bound or math.hypot(*leaves) < bound or math.hypot(*filter(math.isfinite, leaves)) < bound
+    if storage is None or not is_small:
+        out: Any = allocate(shape, cast.dtype)
+        fill(out.reshape(-1), pack(leaves, recipe, request.dtype_for(recipe.dtype)), cast)
+        return wrap(out, cast.dtype)
+    out = np.empty(shape, storage)
     struct.pack_into(f"{len(leaves)}{storage.char}", out, 0, *leaves)
     return torch.from_numpy(out)
 
@@ -118,7 +126,7 @@ def _stack_arrays(rows: Sequence[Any], shape: tuple[int, ...], first: Any, reque
     cast = Cast(request.dtype_for(own) or own)
     out = allocate(shape + first.shape, cast.dtype)
     flat, start = out.ravel(), 0
-    for chunk in _chunks(rows, shape, min(CHUNK, max(1, BLOCK // 2 // first.size))):
+    for chunk in _chunks(rows, shape, min(CHUNK, max(1, BLOCK // 2 // first.size)), rows[0]):
         if types_in(chunk) != {np.ndarray} or countOf(map(len, chunk), len(first)) != len(chunk):
             raise Irregular
         values = np.concatenate(chunk, dtype=first.dtype, casting="no").ravel()
@@ -136,87 +144,108 @@ def _pad_fits(pad: Any, dtype: torch.dtype) -> bool:
 
 def _pad_sequences(tensors: list[Tensor], shapes: list[Any], request: Request) -> Tensor:
     "Pad tensors that differ only in length."
-    first, found = tensors[0], differ_in_length(shapes)
-    if found is None or request.dtype_for(first.dtype) not in (None, first.dtype):
+    dtype, found = tensors[0].dtype, differ_in_length(shapes)
+    if found is None or request.dtype_for(dtype) not in (None, dtype):
         raise Irregular
-    if request.is_shared or not first.is_cpu or has_graph(tensors) or not _pad_fits(request.pad, first.dtype):
+    if request.is_shared or not tensors[0].is_cpu or has_graph(tensors) or not _pad_fits(request.pad, dtype):
         raise Irregular
-    check_size((len(tensors), max(found[0]), *found[1]), first.itemsize)
-    try:
-        return pad_sequence(tensors, True, float(request.pad), request.pad_side)
-    except RuntimeError as error:  # under `vmap`, for one
-        raise Irregular from error
+    check_size((len(tensors), max(found[0]), *found[1]), dtype.itemsize)
+    return pad_sequence(tensors, True, float(request.pad), request.pad_side)
 
-# %% ../../nbs/construct/fast_lists.ipynb #48022fd3
-_TRAITS = attrgetter("dtype", "is_cpu", "is_sparse")
+# %% ../../nbs/construct/fast_lists.ipynb #ef070992
+def _write_tensors(out: Tensor, leaves: Sequence[Any], dtypes: Iterable[torch.dtype], is_inferred: bool) -> None:
+    "Write each tensor among `leaves` to its row of `out`."
+    for dtype in dtypes:
+        places = [index for index, leaf in enumerate(leaves) if type(leaf) is Tensor and leaf.dtype is dtype]
+        group = torch.stack([leaves[index] for index in places])
+        if dtype is not out.dtype:
+            group = cast_tensor(group, Cast(out.dtype, is_inferred), None)
+        out.index_put_((torch.from_numpy(np.array(places)),), group)
+
+# %% ../../nbs/construct/fast_lists.ipynb #8720e764
+_MIXTURE_TRAITS = attrgetter("dtype", "shape", "is_cpu", "is_sparse")
+
+
+@lru_cache(1024)
+def _common_dtype(traits: frozenset[Any], numbers: Recipe | None) -> torch.dtype:
+    "The dtype for tensors with these traits among these numbers. They must be dense, on the CPU and of one shape."
+    dtypes, shapes, on_cpu, sparse = map(set, zip(*traits, strict=True))
+    if numbers is None or len(shapes) > 1 or not all(on_cpu) or any(sparse):
+        raise Irregular
+    return promote_items(dtypes | numbers.dtypes)
+
+
+def _fill_mixture(leaves: Sequence[Any], shape: tuple[int, ...], request: Request) -> Tensor:
+    "A tensor from tensors of one shape and any dtypes, with Python numbers among them if they have no axes."
+    tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
+    traits, cell = frozenset(map(_MIXTURE_TRAITS, tensors)), tensors[0].shape
+    own = _common_dtype(traits, recipe_for(types_in(leaves) - {Tensor}))
+    if (cell and len(tensors) < len(leaves)) or in_transform() or in_dual_level():
+        raise Irregular
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
+    is_watched = is_traced or any_function_mode() or operator_modes()
+    are_numbers, wanted = not (cell or is_watched or has_graph(tensors)), request.dtype_for(own)
+    if cell:
+        out = allocate_tensor((len(leaves), *cell), wanted or own, tensors[0].device, is_shared=False)
+    else:
+        numbers = [leaf if type(leaf) is not Tensor else leaf.item() if are_numbers else False for leaf in leaves]
+        out = _fill_short(numbers, (len(numbers),), request, recipe_for(types_in(numbers), own))
+    if not are_numbers:
+        _write_tensors(out, leaves, {dtype for dtype, *_ in traits}, wanted is None)
+    return out if len(shape) == 1 else out.view(shape + cell)
+
+# %% ../../nbs/construct/fast_lists.ipynb #3ea00398
+_TRAITS, _SHAPE = attrgetter("dtype", "is_cpu", "is_sparse"), attrgetter("shape")
 
 
 def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, request: Request) -> Tensor:
-    check_size(shape, ITEM_BYTES)
-    check_size(shape + first.shape, first.itemsize if first.is_cpu else 0)
-    tensors: Any = _flatten(rows, shape[1:])
-    if types_in(tensors) != {Tensor} or first.layout is not torch.strided:
+    tensors: Any = rows
+    if len(shape) > 1:
+        check_size(shape, ITEM_BYTES)
+        tensors = _flatten(rows, len(shape) - 1, rows[0])
+    if types_in(tensors) != {Tensor} or next(islice(groupby(tensors, _TRAITS), 1, None), None):
+        return _fill_mixture(tensors, shape, request)
+    if first.layout is not torch.strided:
         raise Irregular
-    if countOf(map(_TRAITS, tensors), _TRAITS(first)) != len(tensors):
-        raise Irregular
-    if request.pad is not None and len(set(shapes := list(map(attrgetter("shape"), tensors)))) > 1:
+    if request.pad is not None and (shapes := list(map(_SHAPE, tensors))).count(shapes[0]) < len(shapes):
         if len(shape) > 1:
             raise Irregular
         return _pad_sequences(tensors, shapes, request)
+    check_size((len(tensors), first.numel()), first.itemsize if first.is_cpu else 0)
     out = None
     if request.is_shared and first.is_cpu and not has_graph(tensors):
         out = allocate_tensor((len(tensors), *first.shape), first.dtype, first.device, is_shared=True)
-    try:
-        stacked = torch.stack(tensors) if out is None else torch.stack(tensors, out=out)
-    except RuntimeError as error:  # their shapes or devices differ
-        raise Irregular from error
+    stacked = torch.stack(tensors) if out is None else torch.stack(tensors, out=out)
     stacked = stacked if len(shape) == 1 else stacked.reshape(shape + first.shape)
     dtype = request.dtype_for(first.dtype)
     return stacked if dtype in (None, first.dtype) else cast_tensor(stacked, Cast(dtype or first.dtype), request.device)
 
-# %% ../../nbs/construct/fast_lists.ipynb #7145c855
-_FEW_TENSORS = 8  # each write is a node of the graph that copies the whole gradient, so more are left to a plan
+# %% ../../nbs/construct/fast_lists.ipynb #32320a09
+_UNUSUAL = (
+    Irregular,
+    LossyCast,
+    struct.error,
+    OverflowError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+)  # what odd items raise
 
 
-def _fill_mixture(leaves: Sequence[Any], shape: tuple[int, ...], request: Request) -> Tensor:
-    "A few Python numbers, with tensors among them that have no axes and the dtype of such a number."
-    places = [(index, leaf) for index, leaf in enumerate(leaves) if type(leaf) is Tensor]
-    numbers = list(leaves)
-    for index, leaf in places:
-        numbers[index] = 0.0 if leaf.is_floating_point() else 0
-    kinds = types_in(numbers)
-    if len(places) > _FEW_TENSORS or not kinds <= {float, int} or in_transform() or in_dual_level():
-        raise Irregular
-    result = _fill_short(numbers, (len(numbers),), request, kinds)
-    for index, leaf in places:
-        if leaf.ndim or _TRAITS(leaf) != (result.dtype, True, False):
-            raise Irregular
-        result[index] = leaf
-    return result if len(shape) == 1 else result.view(shape)
-
-# %% ../../nbs/construct/fast_lists.ipynb #d1ddb00c
 def fill_regular(data: Any, request: Request) -> Filled | None:
     "A tensor from a scalar or from regular nested lists. None if the general route must decide."
     shape, first = first_leaf(data)
     try:
         if type(first) is np.ndarray:
             return Filled(_stack_arrays(data, shape, first, request), True)
-        is_tensor = type(first) is Tensor
-        if math.prod(shape) <= CHUNK and not (is_tensor and first.ndim):
-            leaves = _flatten(data, shape[1:]) if shape else (data,)
-            if Tensor not in (kinds := types_in(leaves)):
-                return Filled(_fill_short(leaves, shape, request, kinds), True)
-            if len(kinds) > 1:
-                return Filled(_fill_mixture(leaves, shape, request), True, has_device=True)
-        if is_tensor and not first.is_nested:
+        if type(first) is Tensor:
             return Filled(_stack_tensors(data, shape, first, request), True, has_device=True)
-        return Filled(_fill_long(data, shape, request, frozenset([type(first)])), True)
-    except (
-        Irregular,
-        LossyCast,
-        struct.error,
-        OverflowError,
-        TypeError,
-        ValueError,
-    ):  # all that an unusual item may raise
+        is_long = math.prod(shape) > CHUNK
+        if is_long and (result := _fill_long(data, shape, request, frozenset([type(first)]))) is not None:
+            return Filled(result, True)
+        leaves = _flatten(data, len(shape) - 1, data[0]) if shape else (data,)
+        if Tensor in (kinds := types_in(leaves)):
+            return Filled(_fill_mixture(leaves, shape, request), True, has_device=True)
+        return Filled(_fill_short(leaves, shape, request, recipe_for(kinds)), True)
+    except _UNUSUAL:
         return None

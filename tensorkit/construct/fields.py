@@ -7,7 +7,6 @@ __all__ = ['TEXT', 'field_name', 'field_place', 'keep_hint', 'is_structure', 'sp
 
 # %% ../../nbs/construct/fields.ipynb #ae8085cf
 import dataclasses
-import difflib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from ..base.containers import Path, contents, leaves
-from .errors import Position
+from .errors import Position, suggestion
 from .plan import is_gap
 from .shapes import is_scalar_type, types_in
 
@@ -34,11 +33,6 @@ def keep_hint(path: Path) -> str:
     "The remedy for a field that cannot be a tensor."
     name = path[0] if len(path) == 1 else field_name(path)
     return f"; keep=[{name!r}] leaves it as a list" if path else ""
-
-
-def _suggestion(name: Any, known: Sequence[Any]) -> str:
-    close = difflib.get_close_matches(str(name), list(map(str, known)), 1)
-    return f"; is it {close[0]!r}, misspelt?" if close else ""
 
 # %% ../../nbs/construct/fields.ipynb #ef71613e
 TEXT = (str, bytes, os.PathLike)
@@ -89,7 +83,7 @@ def _keys_error(index: int, keys: Sequence[Any], expected: Sequence[Any], path: 
     missing, extra = [key for key in expected if key not in keys], [key for key in keys if key not in expected]
     if extra:
         name = field_name((*path, extra[0]))
-        return ValueError(f"sample {index} has a field {name!r} that sample 0 lacks{_suggestion(extra[0], missing)}")
+        return ValueError(f"sample {index} has a field {name!r} that sample 0 lacks{suggestion(extra[0], missing)}")
     return ValueError(f"sample {index} lacks the field {field_name((*path, missing[0]))!r}, which sample 0 has")
 
 
@@ -153,7 +147,7 @@ class ByField:
 
     def __init__(self, keyword: str, given: Any, check: Callable[[Any], Any]) -> None:
         self.keyword = keyword
-        if isinstance(given, Mapping):
+        if _category(type(given)) == "mapping":
             self.values = {field_name(path): check(value) for path, value in leaves(given, (list, tuple, set))}
         else:
             self.values = {"": check(given)}
@@ -166,6 +160,13 @@ class ByField:
                 return self.values[name]
         return otherwise
 
+    def names_within_entry(self, path: Path) -> tuple[str, ...]:
+        "The names of the field at `path` and of the structures above it, up to that of its entry."
+        names = _names_for(path)
+        return names[: next(count for count, name in enumerate(names, 1) if name in self.values)]
+
     def check_all_used(self) -> None:
-        for name in self.values.keys() - self.names:
-            raise ValueError(f"{self.keyword} names {name!r}, which is no field{_suggestion(name, sorted(self.names))}")
+        for name in self.values:
+            if name not in self.names:
+                hint = suggestion(name, sorted(self.names))
+                raise ValueError(f"{self.keyword} names {name!r}, which is no field{hint}")

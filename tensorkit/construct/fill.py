@@ -6,6 +6,8 @@
 __all__ = ['Index', 'places_of_blocks', 'has_graph', 'is_all_blocks', 'pad_blocks', 'fill_plan', 'fill_table']
 
 # %% ../../nbs/construct/fill.ipynb #d11320a2
+import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby
@@ -20,17 +22,22 @@ from ..base.containers import sent_to
 from ..base.torch_internals import in_dual_level, in_transform, overrides_off
 from .casts import BLOCK, Cast, Filled, cast_tensor, fill, fill_array
 from .dtypes import Array, allocate, allocate_tensor, check_size, limits, wrap
-from .errors import LossyCast, column_place, has_large
-from .plan import Blocks, Plan, TablePlan
+from .errors import LossyCast, column_place, has_large, noted
+from .plan import Blocks, Plan, TablePlan, is_gap
 from .request import Request
 from .shapes import value_mask
-from .sources import SHORT_TABLE
+from .sources import SHORT_TABLE, Frame
 
-# %% ../../nbs/construct/fill.ipynb #4e9e2ef2
-def _joined(arrays: Sequence[Array]) -> Sequence[Array]:
-    "One array of all their values, if they have one dtype. NumPy's promotion could round an integer."
-    are_alike = len(arrays) > 1 and len(set(map(attrgetter("dtype"), arrays))) == 1
-    return [np.concatenate(arrays, axis=None)] if are_alike else arrays
+# %% ../../nbs/construct/fill.ipynb #3ce3d63e
+def _joined(arrays: Sequence[Array], cast: Cast) -> Sequence[Array]:
+    "One array of all their values, unless NumPy's promotion could round an integer or hide that it was one."
+    dtypes = set(map(attrgetter("dtype"), arrays))
+    if len(arrays) == 1 or (len(dtypes) > 1 and not all(dtype.kind in "biuf" for dtype in dtypes)):
+        return arrays
+    values = np.concatenate(arrays, axis=None)
+    has_become_float = values.dtype.kind == "f" and any(dtype.kind in "iu" for dtype in dtypes)
+    is_doubtful = has_become_float and (abs(values) >= np.float64(2 ** limits(cast.dtype).digits)).any()
+    return arrays if is_doubtful else [values]
 
 
 def _fill_arrays(out: Array, arrays: Sequence[Array], cast: Cast, offset: int) -> Array:
@@ -40,7 +47,7 @@ def _fill_arrays(out: Array, arrays: Sequence[Array], cast: Cast, offset: int) -
         return out
     step, done = max(1, BLOCK // max(1, *map(attrgetter("size"), arrays))), 0
     for start in range(0, len(arrays), step):
-        for values in _joined(arrays[start : start + step]):
+        for values in _joined(arrays[start : start + step], cast):
             fill(out[done : done + values.size].reshape(values.shape), values, cast, offset + done)
             done += values.size
     return out
@@ -160,8 +167,11 @@ def _pad_arrays(plan: Plan, cast: Cast, sizes: tuple[int, ...], pad: Array | Non
     return result
 
 # %% ../../nbs/construct/fill.ipynb #6c8ef916
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
 def has_graph(tensors: Iterable[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))
+    return torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))
 
 
 def _written(out: Tensor, places: Iterable[tuple[Index, Tensor]]) -> Tensor:
@@ -303,6 +313,34 @@ def _fill_rows(out: Array, planned: TablePlan, cast: Cast, start: int) -> None:
         row, index = divmod(lossy.offset, len(positions))
         raise lossy.at(column_place(table.names[positions[index]]), [start + row]) from None
 
+# %% ../../nbs/construct/fill.ipynb #1ec9b7a3
+_NO_NAME = re.compile(r"Unnamed: \d+|^_duplicated_\d+$|^$")  # what pandas, polars and Arrow call such a column
+
+
+def _gaps(values: Array, dtype: torch.dtype) -> Array:
+    if limits(dtype).native:
+        return np.asarray(values != values)
+    with overrides_off():
+        return wrap(values, dtype).isnan().numpy()
+
+
+def _may_be_blank(labels: Any) -> bool:
+    "Whether the last row has no label but its number. One with a name or a date is a real row."
+    label = labels[-1] if len(labels) else None
+    return is_gap(label) or label != label or (isinstance(label, numbers.Integral) and labels.name is None)
+
+
+def _blanks_in(out: Array, table: Frame, dtype: torch.dtype) -> str:
+    "Words for the empty columns without a name and the empty last rows in `out`, which holds `table`."
+    if out.ndim != 2 or not out.size or not np.count_nonzero(last := _gaps(out[-1], dtype)):
+        return ""
+    unnamed = (at for at in np.flatnonzero(last).tolist() if _NO_NAME.search(str(table.names[at])))
+    blanks = [f"column {table.names[at]!r}" for at in unnamed if _gaps(out[:, at], dtype).all()]
+    ends_empty = len(last) > 1 and last.all() and _may_be_blank(table.row_labels)
+    if ends_empty and (count := int(np.flip(_gaps(out, dtype).all(1)).argmin())):
+        blanks.append(f"the last {count:,} rows" if count > 1 else "the last row")
+    return " and in ".join(blanks)
+
 # %% ../../nbs/construct/fill.ipynb #7eb1a400
 _CELLS_AT_ONCE = 2**19  # 2 MB of float32, which stays in cache while one column after another is written
 
@@ -328,6 +366,7 @@ def _table_values(planned: TablePlan, cast: Cast, request: Request) -> Any:
     for position, values in others:
         with overrides_off():
             wrap(out, cast.dtype)[:, position] = _as_tensor(values, cast)
+    noted.blanks = noted.blanks or _blanks_in(out, planned.table, cast.dtype)
     return out
 
 

@@ -25,6 +25,7 @@ from .request import Request
 from tensorkit.construct.shapes import (
     Kinds,
     Shape,
+    few_distinct,
     first_leaf,
     is_missing_type,
     is_scalar_type,
@@ -32,7 +33,7 @@ from tensorkit.construct.shapes import (
     recipe_for,
     types_in,
 )
-from .sources import Entries, Frame, FrameColumn, length_of, recognise
+from .sources import Entries, Frame, FrameColumn, LabelsDiffer, aligned, length_of, recognise
 
 # %% ../../nbs/construct/plan.ipynb #cf4cee98
 class Blocks(NamedTuple):
@@ -57,6 +58,7 @@ class Plan:
         self.devices: set[torch.device] = set()
         self.own_dtype = torch.get_default_dtype()
         self.objects: Array | None = None  # the object array that is being read, if any
+        self.labels: dict[int, Sequence[Any]] = {}  # by axis, those of the first item that had any
 
     def add(self, piece: Any, size: int, dtypes: Set[torch.dtype]) -> None:
         "Add a piece of `size` values, which ask for these dtypes."
@@ -111,8 +113,10 @@ def differ_in_length(shapes: list[Any]) -> tuple[list[int], tuple[int, ...]] | N
     if not shapes[0] or countOf(map(len, shapes), len(shapes[0])) != len(shapes):
         return None
     lengths, *others = zip(*shapes, strict=True)
-    is_even = all(sizes.count(sizes[0]) == len(sizes) for sizes in others)
-    return (list(lengths), tuple(sizes[0] for sizes in others)) if is_even else None
+    for sizes in others:
+        if sizes.count(sizes[0]) != len(sizes):
+            return None
+    return list(lengths), tuple(shapes[0])[1:]
 
 
 def _dtypes_with_values(plan: Plan, blocks: Sequence[Any], dtypes: Set[Any]) -> Set[Any]:
@@ -146,6 +150,7 @@ def add_tensors(plan: Plan, tensors: Sequence[Tensor], depth: int) -> None:
 
 # %% ../../nbs/construct/plan.ipynb #97ce1465
 CHUNK = 2**12  # siblings at a time: enough to hide the cost of a Python call, and few enough to stay in cache
+_SMALL_ARRAY = 2**8  # values: up to here, reading them one by one costs less than starting a new run
 
 
 @lru_cache(1024)
@@ -153,10 +158,16 @@ def _adder_for(kind: Any) -> Callable[[Plan, Sequence[Any], int], None]:
     if is_scalar_type(kind):
         return add_scalars
     if issubclass(kind, (list, tuple, deque, range)):
-        return _add_rows
+        return _add_named_rows if hasattr(kind, "_fields") else _add_rows
     if issubclass(kind, Tensor):
         return _add_any_tensors
     return _add_any_arrays if kind is np.ndarray else _add_others
+
+
+def _is_like_a_row(item: Any) -> bool:
+    return type(item) is not np.ndarray or (
+        item.ndim > 0 and 0 < item.size <= _SMALL_ARRAY and item.dtype.kind in "biuf"
+    )
 
 
 def add_items(plan: Plan, items: Sequence[Any], depth: int) -> None:
@@ -167,6 +178,8 @@ def add_items(plan: Plan, items: Sequence[Any], depth: int) -> None:
         add_scalars(plan, items, depth, kinds)
     elif len(adders) == 1:
         adders.pop()(plan, items, depth)
+    elif adders == {_add_rows, _add_any_arrays} and all(map(_is_like_a_row, items)):
+        _add_rows(plan, items, depth)
     else:
         for adder, run in groupby(items, lambda item: _adder_for(type(item))):  # type: ignore[arg-type]
             adder(plan, list(run), depth)
@@ -189,6 +202,11 @@ def _add_rows(plan: Plan, rows: Sequence[Any], depth: int) -> None:
             if chunk := reduce(iconcat, rows[start : start + step], []):
                 add_items(plan, chunk, depth + 1)
     plan.check_size()  # empty lists add no piece
+
+
+def _add_named_rows(plan: Plan, rows: Sequence[Any], depth: int) -> None:
+    is_in_order = len(types_in(rows)) == 1 and aligned(rows[0], plan.labels, depth) is rows[0]
+    _add_rows(plan, rows if is_in_order else [aligned(row, plan.labels, depth) for row in rows], depth)
 
 # %% ../../nbs/construct/plan.ipynb #ee0cc542
 def _add_any_arrays(plan: Plan, arrays: Sequence[Array], depth: int) -> None:
@@ -238,10 +256,18 @@ def _not_numeric_error(plan: Plan, items: Sequence[Any], depth: int) -> TypeErro
     return not_numeric(items[culprit], plan.place, plan.shape.next_path(depth, culprit))
 
 
+def _in_order(plan: Plan, item: Any, depth: int) -> Any:
+    try:
+        return aligned(item, plan.labels, depth)
+    except LabelsDiffer as differ:
+        where = f"{plan.place.position(plan.shape.next_path(depth))} of {plan.place.subject}"
+        raise ValueError(f"{where} {differ}. To stack by position, pass each one's to_numpy()") from None
+
+
 def _add_others(plan: Plan, items: Sequence[Any], depth: int) -> None:
     for index, item in enumerate(items):
         is_text = isinstance(item, str) or (isinstance(item, bytes) and plan.objects is not None)
-        source = None if is_text else recognise(item, plan.request)
+        source = None if is_text else recognise(_in_order(plan, item, depth), plan.request)
         if source is not None:
             add_form(plan, source.form, depth)
         elif _is_sequence(item) and not is_text:
@@ -250,6 +276,9 @@ def _add_others(plan: Plan, items: Sequence[Any], depth: int) -> None:
             raise _not_numeric_error(plan, items[index:], depth)
 
 # %% ../../nbs/construct/plan.ipynb #a92d47e8
+_FEW_CELLS = 2**9  # up to here, reading every object costs less than looking for repeats
+
+
 def _add_objects(plan: Plan, array: Array, depth: int) -> None:
     count = 1
     for axis, length in enumerate(array.shape, depth):
@@ -263,8 +292,13 @@ def _add_objects(plan: Plan, array: Array, depth: int) -> None:
         array = np.where(np.ma.getmaskarray(array), np.array(None), array.data)
     outer, plan.objects = plan.objects, array
     flat = np.asarray(array).reshape(-1)
-    for start in range(0, len(flat), CHUNK):
-        add_items(plan, flat[start : start + CHUNK].tolist(), depth)
+    found = few_distinct(flat) if len(flat) > _FEW_CELLS else None
+    if found and (recipe := recipe_for(types_in(found[0]))):
+        plan.shape.add_numbers(depth, len(flat))
+        plan.add([pack(found[0], recipe, plan.request.dtype).take(found[1])], len(flat), recipe.dtypes)
+    else:
+        for start in range(0, len(flat), CHUNK):
+            add_items(plan, flat[start : start + CHUNK].tolist(), depth)
     plan.objects = outer
 
 # %% ../../nbs/construct/plan.ipynb #36404e1e
@@ -322,7 +356,7 @@ def plan_table(table: Frame, request: Request) -> TablePlan:
             plans[position] = plan = Plan(request, column_place(column.name))
             add_form(plan, column, 0)
             dtypes.update([plan.own_dtype] if plan.dtypes else [])
-    shape = (table.length, len(table.names), *_cell_shape(table, plans, request))
+    shape = (table.length, len(table.names), *(_cell_shape(table, plans, request) if plans else ()))
     devices = {device for plan in plans.values() for device in plan.devices}
     return TablePlan(table, plans, shape, promote_columns(dtypes), devices)
 

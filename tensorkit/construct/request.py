@@ -54,8 +54,10 @@ def check_pinnable(device: torch.device) -> None:
 # %% ../../nbs/construct/request.ipynb #9e3b15e7
 def pad_number(pad: Any) -> Any:
     "`pad` as a Python number, or None."
+    if pad is None or type(pad) in (int, float):
+        return pad
     number = pad.item() if isinstance(pad, (np.number, np.bool_)) else pad
-    if number is not None and not isinstance(number, numbers.Complex):
+    if not isinstance(number, numbers.Complex):
         raise TypeError(f"pad must be a number, such as 0 or float('nan'), not {pad!r}")
     return number
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Kinds', 'DOUBLE_DIGITS', 'MAX_DEPTH', 'types_in', 'is_missing_type', 'is_scalar_type', 'Recipe', 'recipe_for', 'pack',
-           'first_leaf', 'path_of', 'value_mask', 'Shape']
+           'few_distinct', 'first_leaf', 'path_of', 'value_mask', 'Shape']
 
 # %% ../../nbs/construct/shapes.ipynb #eb9e4804
 import math
@@ -73,7 +73,7 @@ class Recipe(NamedTuple):
 
 
 @lru_cache(1024)
-def _recipe(kinds: Kinds, default: torch.dtype) -> Recipe | None:
+def _recipe(kinds: Kinds, own: torch.dtype | None, default: torch.dtype) -> Recipe | None:
     if not all(map(is_scalar_type, kinds)):
         return None
     present = {kind: _dtype_of(kind) for kind in kinds if not is_missing_type(kind)}
@@ -86,12 +86,12 @@ def _recipe(kinds: Kinds, default: torch.dtype) -> Recipe | None:
     else:
         code = "d" if has_gaps or "f" in letters else "q" if "i" in letters else "?"
     integers = frozenset(kind for kind, dtype in present.items() if limits(dtype).kind == "i" and code != "q")
-    return Recipe(frozenset(present.values()), promote_items(present.values()), code, has_gaps, integers)
+    return Recipe(frozenset(present.values()), own or promote_items(present.values()), code, has_gaps, integers)
 
 
-def recipe_for(kinds: Kinds) -> Recipe | None:
-    "The recipe for these types, or None unless they are all scalars."
-    return _recipe(kinds, torch.get_default_dtype())
+def recipe_for(kinds: Kinds, own: torch.dtype | None = None) -> Recipe | None:
+    "The recipe for these types, or None unless they are all scalars. `own` is their dtype, if other items decide it."
+    return _recipe(kinds, own, torch.get_default_dtype())
 
 # %% ../../nbs/construct/shapes.ipynb #2652ff3a
 def _has_large_integer(items: Sequence[Any], values: Array, recipe: Recipe, digits: int) -> bool:
@@ -134,6 +134,22 @@ def pack(items: Sequence[Any], recipe: Recipe, wanted: torch.dtype | None) -> Ar
         if _has_large_integer(items, values, recipe, digits):
             return _as_objects(items)
     return np.ma.MaskedArray(values, np.isnan(values)) if recipe.has_gaps else values
+
+# %% ../../nbs/construct/shapes.ipynb #e0680c60
+_FEW_OBJECTS = 4  # each costs a pass over the addresses, and four are enough for bools with two kinds of gap
+
+
+def few_distinct(objects: Array) -> tuple[list[Any], Array] | None:
+    "The distinct objects of a flat array, and for each place the index of its own. None unless they are few."
+    addresses = np.frombuffer(objects.tobytes(), np.uintp)
+    distinct, codes, is_new = [], np.zeros(len(objects), np.uint8), np.ones(len(objects), bool)
+    for _ in range(_FEW_OBJECTS):
+        distinct.append(objects[first := is_new.argmax()])
+        is_new &= addresses != addresses[first]
+        if not is_new.any():
+            return distinct, codes
+        codes += is_new
+    return None
 
 # %% ../../nbs/construct/shapes.ipynb #a56b8118
 MAX_DEPTH = 64  # the most axes that a NumPy 2 array can have. NumPy 1 allows half as many

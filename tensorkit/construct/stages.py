@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.frames import warn
 from .casts import Filled, fill_array, fill_entries, fill_tensor
 from .dtypes import is_numeric
 from .errors import Position, column_place, not_numeric, noted, warn_of_merges
@@ -82,6 +83,10 @@ def convert(data: Any, request: Request, where: Position) -> Tensor:
                 result = apply_keywords(_read(data, request, where), request, data)
         if len(large) > before and result.dtype is torch.float32:
             warn_of_merges(large[before:], where.subject, "floats" if where.unit == "sample" else "dtype")
+        if noted.blanks:
+            cause = "as when a spreadsheet leaves commas in a CSV file; drop what is empty, or it stays NaN"
+            warn(f"{where.subject} has only missing values in {noted.blanks}, {cause}")
         return result
     finally:
         del large[before:]
+        noted.blanks = ""

@@ -314,7 +314,7 @@ def _fill_rows(out: Array, planned: TablePlan, cast: Cast, start: int) -> None:
         raise lossy.at(column_place(table.names[positions[index]]), [start + row]) from None
 
 # %% ../../nbs/construct/fill.ipynb #1ec9b7a3
-_NO_NAME = re.compile(r"Unnamed: \d+|^_duplicated_\d+$|^$")  # what pandas, polars and Arrow call such a column
+_NO_NAME = re.compile(r"Unnamed: \d+|duplicated_\d+$|^$")  # what pandas, polars and Arrow call such a column
 
 
 def _gaps(values: Array, dtype: torch.dtype) -> Array:

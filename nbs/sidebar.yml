@@ -134,6 +134,7 @@ website:
               - leaks/script_audit.ipynb
               - graph/trace.ipynb
               - graph/gradients.ipynb
+              - graph/unregistered.ipynb
               - graph/report.ipynb
               - positions/perturb.ipynb
               - positions/experiment.ipynb

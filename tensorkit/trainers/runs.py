@@ -157,7 +157,8 @@ def _shared_ids(fetched: RunRows, labels: Labels, scored: int) -> str | None:
 
 def _note_shared_rows(run: "Run", timeout: float = 0) -> str | None:
     "Label the model if it was trained on evaluation rows, and say why. With a `timeout`, the other ranks take part."
-    fetched, labels = run.fetched, all_labels(holdings(run.model))
+    with without_metrics(run.model) as model:
+        fetched, labels = run.fetched, all_labels(holdings(model))
     own, trained = held_out(fetched.rows["evaluation"].values()), list(fetched.rows["train"].values())
     others = ask_ranks("rows", own, timeout)[0].values() if timeout else ()
     findings = [("tainted", ids)] if (ids := _shared_ids(fetched, labels, own.count)) else []
@@ -266,6 +267,7 @@ def save_without_labels(method: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 def write_record(run: Run, checkpoint: Any) -> None:
     "Write the model's provenance file beside `checkpoint`, or warn that it could not be written."
+    run.note_shared_rows()
     model, file = run.model, record_beside(checkpoint)
     is_adapted = any("peft_config" in vars(module) for module in model.modules())
     try:

@@ -191,7 +191,7 @@ def test_rows_on_both_sides_and_a_new_model_for_each_fold(first, verdict, tmp_pa
 
     trainer.fit_loop.max_epochs = 2
     trainer.fit(Model(), DataLoader(rows[4:], 2), DataLoader(rows[:4], 2))
-    assert run.check("evaluation").verdict == "clean"
+    assert "the scores of fit" in run.check("evaluation").reason and "rows" not in run.check("evaluation").reason
 
 
 def test_batches_from_no_loader_earn_nothing(tmp_path):

@@ -34,7 +34,7 @@ class Data(lightning.LightningDataModule):
         return DataLoader(TensorDataset(torch.randn(32, 4), torch.randint(2, (32,))), batch_size=8)
 
     def val_dataloader(self):
-        return DataLoader(TensorDataset(torch.randn(8, 4), torch.randint(2, (8,))), batch_size=8)
+        return DataLoader(TensorDataset(torch.rand(8, 4), torch.randint(2, (8,))), batch_size=8)
 
 
 callbacks = [EarlyStopping("val_loss")] if "--early" in sys.argv else []

@@ -101,7 +101,7 @@ def _note_origin(initialise: Callable[..., None], loader: Any, *args: Any, **kwa
 
 # %% ../../nbs/cli/loader_names.ipynb #68d6cd98
 def _is_or_fronts(value: Any, made_at: LoaderOrigin) -> bool:
-    is_iterable = hasattr(type(value), "__iter__") and getattr(type(value), "__dictoffset__", 0)
+    is_iterable = hasattr(type(value), "__iter__") and type(value).__dictoffset__ != 0
     parts = vars(value).values() if is_iterable and not is_users_own(value) else ()
     inner = [part for part in parts if issubclass(type(part), DataLoader)]
     return any(_own_origin(each) is made_at for each in (value, *inner))

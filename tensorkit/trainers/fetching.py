@@ -46,7 +46,11 @@ class NumberSet:
         if self.waiting:
             numbers = np.sort(np.concatenate([self.merged, *self.waiting]))
             numbers = np.append(numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]])
-            self.merged, self.waiting, self.count = _arrays.setdefault(hashlib.sha256(numbers).digest(), numbers), [], 0
+            self.merged, self.waiting, self.count = (
+                _arrays.setdefault(hashlib.sha256(numbers.data).digest(), numbers),
+                [],
+                0,
+            )
         return self.merged
 
 
@@ -79,7 +83,7 @@ class Rows:
 
     def fingerprints(self) -> Array:
         pairs = self.contents.pairs.sorted()
-        return pairs[_are_in(pairs >> _HALF, self.keys.sorted())] & _LOW  # type: ignore[no-any-return]
+        return pairs[_are_in(pairs >> _HALF, self.keys.sorted())] & _LOW
 
 # %% ../../nbs/trainers/fetching.ipynb #e99b7be9
 class _Note(NamedTuple):
@@ -238,7 +242,7 @@ class HeldOut(NamedTuple):
 
     places: Array
     fingerprints: Array
-    count: int
+    total: int
     fault: str
 
 
@@ -257,7 +261,7 @@ def shared_rows(trained: Sequence[Rows], held: HeldOut) -> tuple[str, str] | Non
     "A verdict and its reason, if a model that was trained on these rows cannot be scored on the `held` ones."
     seen = held_out(trained)
     if same := _are_in(held.places, seen.places).sum():
-        return "tainted", f"{same:,} of its {held.count:,} rows were also fetched for training"
+        return "tainted", f"{same:,} of its {held.total:,} rows were also fetched for training"
     if fault := held.fault or seen.fault:
         return "unknown", f"its rows could not be compared with the training rows ({fault}); return tensors or text"
     copies = int(_are_in(held.fingerprints, np.sort(seen.fingerprints)).sum())
@@ -265,5 +269,5 @@ def shared_rows(trained: Sequence[Rows], held: HeldOut) -> tuple[str, str] | Non
         sample = max((rows.contents for rows in trained), key=lambda contents: contents.sampled).sample
         if is_beyond_chance(copies, len(held.fingerprints), repeat_chance(sample, len(seen.fingerprints))):
             advice = "more than chance explains. Remove the copies before you split"
-            return "unknown", f"{copies:,} of its {held.count:,} rows have the same content as a training row, {advice}"
+            return "unknown", f"{copies:,} of its {held.total:,} rows have the same content as a training row, {advice}"
     return None

@@ -41,7 +41,7 @@ def places_in_memory(array: Any, indices: Array) -> Array:
     "The places of these rows of a tensor or an array."
     if isinstance(array, Tensor):
         with overrides_off():
-            return _places(_serial(storage_of(array)), array.storage_offset() + indices * array.stride(0))
+            return _places(_serial(storage_of(array)), indices * array.stride(0) + int(array.storage_offset()))
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -72,7 +72,7 @@ _MOST_PARTS = 1024  # a longer list holds rows, and not datasets or columns
 
 def _parts(dataset: Any) -> list[Any]:
     "The attributes of `dataset`, with the items of a short list or tuple in its place."
-    parts = []
+    parts: list[Any] = []
     for value in getattr(dataset, "__dict__", {}).values():
         parts += value if type(value) in (list, tuple) and len(value) <= _MOST_PARTS else [value]
     return parts

@@ -161,9 +161,9 @@ def _note_shared_rows(run: "Run", timeout: float = 0) -> str | None:
         fetched, labels = run.fetched, all_labels(holdings(model))
     own, trained = held_out(fetched.rows["evaluation"].values()), list(fetched.rows["train"].values())
     others = ask_ranks("rows", own, timeout)[0].values() if timeout else ()
-    findings = [("tainted", ids)] if (ids := _shared_ids(fetched, labels, own.count)) else []
+    findings = [("tainted", ids)] if (ids := _shared_ids(fetched, labels, own.total)) else []
     if covers(labels, run.train):
-        findings += filter(None, (shared_rows(trained, held) for held in (own, *others) if held.count or held.fault))
+        findings += filter(None, (shared_rows(trained, held) for held in (own, *others) if held.total or held.fault))
     is_first_rank = not is_distributed() or torch.distributed.get_rank() == 0  # the others may be sent their batches
     if is_first_rank and len(fetched.stepped) == 2 and not all(fetched.rows.values()):
         findings.append(("unknown", "its rows could not be compared with the training rows; use a DataLoader for each"))

@@ -139,7 +139,8 @@ CASES = {
     "scored after loading into a new model": (
         usual(
             "data",
-            after="torch.save(model.state_dict(), 'w.pt')\nmodel, _ = new_model()\nmodel.load_state_dict(torch.load('w.pt'))",
+            after="torch.save(model.state_dict(), 'w.pt')\nmodel, _ = new_model()\n"
+            "model.load_state_dict(torch.load('w.pt'))",
         ),
         "tainted",
     ),
@@ -237,7 +238,8 @@ def test_samples_that_cannot_be_read_earn_nothing(track):
 PREPARED = {
     "Accelerate": """
         from accelerate import Accelerator
-        model, optimiser, train_loader, val_loader = Accelerator(cpu=True).prepare(model, optimiser, train_loader, val_loader)
+        prepare = Accelerator(cpu=True).prepare
+        model, optimiser, train_loader, val_loader = prepare(model, optimiser, train_loader, val_loader)
     """,
     "Fabric": """
         from lightning import Fabric
@@ -251,7 +253,8 @@ PREPARED = {
 @pytest.mark.parametrize(("last", "verdict"), [(64, "clean"), (70, "tainted")])
 @pytest.mark.parametrize("library", PREPARED)
 def test_loaders_keep_their_names_when_a_library_rebuilds_them(track, library, last, verdict):
-    loaders = f"train_loader = DataLoader(data, 16, sampler=range({last}))\nval_loader = DataLoader(data, 16, sampler=range(64, 80))\n"
+    loaders = f"train_loader = DataLoader(data, 16, sampler=range({last}))\n"
+    loaders += "val_loader = DataLoader(data, 16, sampler=range(64, 80))\n"
     report = track(
         loaders + textwrap.dedent(PREPARED[library]) + "train(train_loader, 2)\nprint(score(val_loader).item())"
     )

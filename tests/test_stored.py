@@ -122,9 +122,14 @@ def test_a_pickled_projection():
 
 def test_format_3():
     assert_has_the_stored_values(unpickle("module_v3.pkl"))
-    model = unpickle("projected_v2.pkl")
-    model.bias.data.fill_(5)
-    assert model(torch.zeros(1)).tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["projected_v1.pkl", "projected_v2.pkl"])
+def test_a_pickled_projection_clamps_before_each_call(name):
+    model = unpickle(name)
+    for _ in range(2):
+        model.bias.data.fill_(-5)
+        assert model(torch.zeros(model.in_features)).tolist() == [-1]
 
 
 @pytest.mark.filterwarnings("error")

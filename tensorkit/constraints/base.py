@@ -133,9 +133,10 @@ def _is_lost(value: Tensor, read_back: Tensor) -> Tensor:
 
 def rounding_loss(value: Tensor, read_back: Tensor, what: str, start: tuple[int, ...] = ()) -> str | None:
     "What to tell the user if `read_back` is too far from `value`."
-    if not (found := first_where(_is_lost(value, read_back), value, read_back, start=start)):
+    if not first_where(is_lost := _is_lost(value, read_back)):
         return None
-    (wanted, got), where = found
+    error = (read_back - value).abs().masked_fill(~is_lost, 0)
+    (wanted, got), where = first_where(error == error.max(), value, read_back, start=start) or ([0, 0], "")
     cause = f"the bounds are too wide for {read_back.dtype}, or too far off centre"
     remedy = 'Use a wider dtype, or method="project"'
     return f"{what} is {wanted:.7g}{where}, and will read back as {got:.7g}: {cause}. {remedy}"

@@ -17,6 +17,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -116,7 +117,7 @@ def _refuse_bfgs(optimiser: Optimizer, *_: object) -> None:
     if any("BFGS" in kind.__name__ for kind in type(optimiser).__mro__):
         held = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
         for projection, parameter in _attach_all():
-            if id(parameter) in held:
+            if id(parameter) in held and parameter.requires_grad:
                 raise ValueError(
                     f"{type(optimiser).__name__} cannot find the best '{projection.key}' inside its bounds by clamping."
                     ' Constrain it with method="transform", and a constraint whose transform is not None'
@@ -226,10 +227,24 @@ def watch_optimisers() -> None:
     register_optimizer_step_post_hook(_clamp_after_step)
 
 # %% ../../nbs/constraints/projection.ipynb #1543f5db
+def _hook_at_next_call() -> None:
+    "A pickle of format 1 has no hook before each call, and its module is not yet there to be given one."
+
+    def add_hooks(called: nn.Module, *_: object) -> None:
+        handle.remove()
+        for module in filter(projections_of, live_modules()):
+            clamp_before_use(module)
+        clamp_before_use_v1(called)
+
+    handle = register_module_forward_pre_hook(never_compile(add_hooks))
+
+
 class Projection:
     "The bounds of one parameter. Its module holds it, so it is copied and pickled with that."
 
-    def __init__(self, parameters: dict[str, Any], key: str, constraint: Any) -> None:
+    def __init__(self, parameters: dict[str, Any], key: str, constraint: Any, format: int = 1) -> None:
+        if format == 1:
+            _hook_at_next_call()
         self.parameters, self.key, self.constraint, self.clamp = parameters, key, constraint, Clamp(constraint)
         watch_optimisers()
         live_projections.add(self)
@@ -242,7 +257,7 @@ class Projection:
         return parameter
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.parameters, self.key, self.constraint)
+        return type(self), (self.parameters, self.key, self.constraint, 2)
 
 # %% ../../nbs/constraints/projection.ipynb #8b086f14
 def check_value(constraint: Any, value: Tensor, dtype: torch.dtype, what: str) -> bool:
@@ -287,7 +302,7 @@ def add_projection(owner: nn.Module, key: str, constraint: Any) -> None:
     if "tensorkit_projections" not in vars(owner):
         owner.register_load_state_dict_pre_hook(check_loading_v1)
         clamp_before_use(owner)
-    vars(owner).setdefault("tensorkit_projections", {})[key] = Projection(parameters_of(owner), key, constraint)
+    vars(owner).setdefault("tensorkit_projections", {})[key] = Projection(parameters_of(owner), key, constraint, 2)
 
 
 def remove_projection(owner: nn.Module, key: str) -> None:

@@ -225,9 +225,13 @@ def _value_of_raw(raw: Tensor, bounds: list[Any], link: str | None, constraint: 
     return _saved_value(raw, bounds, link, constraint)
 
 # %% ../../nbs/constraints/state_dict.ipynb #68b06ec8
-def _warn_of_cast(value: Tensor, raw: Tensor, constraint: Constraint, key: str) -> None:
-    if not is_sharded(raw) and (loss := rounding_loss(value.cpu(), constraint.transform(raw).cpu(), f"'{key}'")):
-        warn(loss)
+def _best_raw(raw: Tensor, value: Tensor, constraint: Constraint, dtype: torch.dtype, what: str) -> Tensor:
+    "`raw`, unless rounding keeps it from giving `value`. That happens if the file was cast, or now is."
+    if dtype in getattr(constraint, "_faults", ()) or any(bound.is_meta for bound in constraint.bounds):
+        return raw
+    coarser = max(dtype, value.dtype, key=lambda each: torch.finfo(each).eps)
+    is_lost = rounding_loss(value.cpu(), constraint.transform(raw.to(dtype)).to("cpu", coarser), what)
+    return constraint.raw_for(value, dtype, what).to(raw.device) if is_lost else raw
 
 
 def translate(
@@ -253,8 +257,9 @@ def translate(
             state[raw_key] = known.raw_for(plain, dtype, "its value").to(plain.device)
         elif not known.enforced:  # nothing else would look at these numbers
             known.raw_for(state[raw_key], dtype, "its value")
-        elif dtype in HALVES and state[raw_key].dtype is not dtype:
-            _warn_of_cast(read(raw), state[raw_key].to(dtype), known, prefix + name)
+        elif raw.is_floating_point() and not (raw.is_meta or is_sharded(raw)):
+            value = plain if isinstance(plain, Tensor) and not disagree(raw, plain, read) else read(raw)
+            state[raw_key] = _best_raw(state[raw_key], value.to(raw.dtype), known, dtype, f"'{prefix}{name}'")
     except ValueError as error:
         raise load_error(prefix, f"'{prefix}{name}'", error) from None
     if is_assigned or known is not constraint:  # the bounds must follow the parameter

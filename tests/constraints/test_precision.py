@@ -119,3 +119,19 @@ def test_the_centred_formula_reaches_its_bounds_and_has_the_right_slope():
     assert_close(slope.log(), interval.log_abs_det_jacobian(raw))
     interval.upper_bound.fill_(2)
     assert_close(interval.transform(raw), -0.7 + 2.7 * raw.sigmoid())
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_state_dict_that_was_shrunk_to_half_precision_gives_its_values(dtype):
+    saved, other = (constrain(nn.Linear(64, 64), "weight", Interval(-1, 100)) for _ in range(2))
+    other.load_state_dict({key: value.to(dtype) for key, value in saved.state_dict().items()})
+    assert_close(other.weight, saved.weight, rtol=2**-8, atol=1e-6)
+
+
+def test_an_older_float32_file_with_very_wide_bounds_gives_its_values():
+    layer = constrain(nn.Linear(32, 32), "weight", Interval(-1e6, 1e6))
+    state = copy.deepcopy(layer.state_dict())
+    state["weight"] = torch.lerp(torch.tensor(-1e6), torch.tensor(1e6), state["raw_weight"].sigmoid())  # as in 0.3
+    other = constrain(nn.Linear(32, 32), "weight", Interval(-1e6, 1e6))
+    other.load_state_dict(state)
+    assert_close(other.weight, state["weight"])

@@ -197,6 +197,11 @@ def test_a_spreadsheets_commas(read, dtype, text, words, gaps):
     assert result.isnan().sum() == gaps and result[0, :2].tolist() == [1, 2]
 
 
+def test_a_trailing_comma_in_a_file_with_no_header():
+    with pytest.warns(UserWarning, match="in column 2"):
+        tensor(pd.read_csv(io.StringIO("1,2,\n3,4,\n"), header=None))
+
+
 @either
 def test_many_sheets_give_one_warning(convert):
     with pytest.warns(UserWarning, match="Unnamed: 1") as caught:

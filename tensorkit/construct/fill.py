@@ -337,7 +337,7 @@ def _blanks_in(out: Array, table: Frame, dtype: torch.dtype) -> str:
     numbered = {str(len(last) - 1), f"column_{len(last)}"} if len(last) > 1 else ()  # the last, with no header
     names = {at: str(table.names[at]) for at in np.flatnonzero(last).tolist()}
     unnamed = (at for at, name in names.items() if _NO_NAME.search(name) or name in numbered)
-    blanks = [f"column {table.names[at]!r}" for at in unnamed if _gaps(out[:, at], dtype).all()]
+    blanks = [f"column {names[at]!r}" for at in unnamed if _gaps(out[:, at], dtype).all()]
     ends_empty = len(last) > 1 and last.all() and _may_be_blank(table.row_labels)
     if ends_empty and (count := int(np.flip(_gaps(out, dtype).all(1)).argmin())):
         blanks.append(f"the last {count:,} rows" if count > 1 else "the last row")

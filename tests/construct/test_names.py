@@ -198,7 +198,7 @@ def test_a_spreadsheets_commas(read, dtype, text, words, gaps):
 
 
 def test_a_trailing_comma_in_a_file_with_no_header():
-    with pytest.warns(UserWarning, match="in column 2"):
+    with pytest.warns(UserWarning, match="in column '2'"):
         tensor(pd.read_csv(io.StringIO("1,2,\n3,4,\n"), header=None))
 
 

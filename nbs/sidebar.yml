@@ -96,6 +96,7 @@ website:
               - provenance/stored.ipynb
               - trainers/rows.ipynb
               - trainers/runs.ipynb
+              - trainers/records.ipynb
               - trainers/hugging_face.ipynb
               - trainers/pytorch_lightning.ipynb
           - section: Constraints

@@ -36,7 +36,8 @@ from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
-from ..trainers.runs import Run, is_trainer_code, report_steering, save_without_labels, without_metrics
+from ..trainers.records import save_without_labels
+from ..trainers.runs import Run, is_trainer_code, report_steering, without_metrics
 from ..trainers.tracked import library_of
 
 # %% ../../nbs/cli/track.ipynb #4dc32df7

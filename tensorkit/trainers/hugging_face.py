@@ -17,17 +17,9 @@ from ..base.frames import caller_function
 from ..base.torch_internals import uncompiled
 from ..provenance.datasets import label_loader
 from ..provenance.labels import Labels
+from .records import restore_record, save_without_labels, write_record
 from .rows import RowCollator, excess, lost_column, row_label, take_rows
-from tensorkit.trainers.runs import (
-    Run,
-    in_scope,
-    is_given_scores,
-    label_batch,
-    restore_record,
-    save_without_labels,
-    wrap,
-    write_record,
-)
+from .runs import Run, in_scope, is_given_scores, label_batch, wrap
 
 # %% ../../nbs/trainers/hugging_face.ipynb #eb593568
 SAVE_CHECKPOINT = "_save_checkpoint"  # it also saves the optimiser

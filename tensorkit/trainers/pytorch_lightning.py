@@ -23,17 +23,9 @@ from ..provenance.datasets import label_item
 from ..provenance.files import record_beside
 from ..provenance.labels import Labels
 from ..provenance.mode import TrackingMode
+from .records import restore_record, save_without_labels, write_record
 from .rows import labels_in_batch
-from tensorkit.trainers.runs import (
-    Run,
-    in_scope,
-    is_given_scores,
-    label_batch,
-    restore_record,
-    save_without_labels,
-    wrap,
-    write_record,
-)
+from .runs import Run, in_scope, is_given_scores, label_batch, wrap
 
 # %% ../../nbs/trainers/pytorch_lightning.ipynb #f6fb6def
 _SCORES = {"callback_metrics", "logged_metrics", "progress_bar_metrics"}

@@ -4,38 +4,25 @@
 
 # %% auto #0
 __all__ = ['LIBRARIES', 'THEIR_LOGGERS', 'is_trainer_code', 'report_steering', 'RunScope', 'is_given_scores', 'without_metrics',
-           'Run', 'wrap', 'in_scope', 'label_batch', 'save_without_labels', 'write_record', 'restore_record']
+           'Run', 'wrap', 'in_scope', 'label_batch']
 
 # %% ../../nbs/trainers/runs.ipynb #da8b6db7
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..base.frames import warn
-from ..base.scopes import paused, show_call
+from ..base.scopes import show_call
 from ..base.torch_internals import children_of
 from ..provenance.datasets import label_item
-from ..provenance.files import load_provenance, read_provenance, record_beside, save_provenance
-from ..provenance.functions import track_provenance
-from tensorkit.provenance.labels import (
-    ANY_LABEL,
-    NO_LABELS,
-    Labels,
-    as_doubt,
-    as_labels,
-    beyond,
-    union,
-)
-from ..provenance.mode import TrackingMode
+from ..provenance.labels import NO_LABELS, Labels, as_labels, union
 from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
-from ..provenance.stored import without_labels
-from ..provenance.tags import all_labels, holdings
 from ..provenance.verdict import PATIENCE, Check
 from .rows import excess, lost_column
 
@@ -171,42 +158,3 @@ def label_batch(run: Run, batch: Any, is_training: bool, rows: list[Any], length
         run.scored = union(run.scored, labels)
         report_steering(run.scope, run.steering() if run.scope.is_training else [], labels)
     return label_item(batch, labels, "a batch", None)
-
-# %% ../../nbs/trainers/runs.ipynb #6281a667
-def save_without_labels(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    "Call a method that saves, so that it writes plain tensors and reports no escape."
-    token = without_labels.set(True)
-    try:
-        with paused(TrackingMode):
-            return method(*args, **kwargs)
-    finally:
-        without_labels.reset(token)
-
-
-def write_record(run: Run, checkpoint: Any) -> None:
-    "Write the model's provenance file beside `checkpoint`, or warn that it could not be written."
-    model, file = run.model, record_beside(checkpoint)
-    is_adapted = any("peft_config" in vars(module) for module in model.modules())
-    try:
-        with without_metrics(model), run.scope:
-            if is_adapted:
-                described = all_labels(holdings([each for each in model.parameters() if each.requires_grad]))
-                if others := as_labels(set(beyond(all_labels(holdings(model)), described))):
-                    report_steering(run.scope, ["tensors outside the adapter"], others)
-            save_provenance(model, file, trainable_only=is_adapted, chosen=False)
-    except Exception as error:
-        with suppress(OSError, ValueError):  # an older record would describe other weights
-            read_provenance(file)
-            file.unlink()
-        warn(f"the checkpoint {checkpoint} is saved, but its provenance record is not: {error}")
-
-# %% ../../nbs/trainers/runs.ipynb #a909dba8
-def restore_record(run: Run, checkpoint: Any) -> None:
-    "Put the labels in a checkpoint's provenance file back on the model that has loaded it."
-    try:
-        load_provenance(run.model, record_beside(checkpoint))
-    except (OSError, ValueError) as error:
-        with suppress(OSError, ValueError):
-            load_provenance(run.model, record_beside(checkpoint), strict=False)
-        track_provenance(run.model, as_doubt(ANY_LABEL))
-        warn(f'the checkpoint {checkpoint} has no provenance record that fits, so nothing will be "clean": {error}')

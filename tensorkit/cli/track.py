@@ -36,7 +36,7 @@ from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
-from ..trainers.records import save_without_labels
+from ..trainers.records import SaveHook, save_without_labels
 from ..trainers.runs import Run, is_trainer_code, report_steering, without_metrics
 from ..trainers.tracked import library_of
 
@@ -173,7 +173,7 @@ def _saving(save: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> A
     return save_without_labels(save, obj, *args, **kwargs)
 
 
-labels_left_out = Patch("While `tensorkit track` runs a script", {"torch.save": _saving}, feature=TRACK)
+labels_left_out = SaveHook(_saving)
 
 # %% ../../nbs/cli/track.ipynb #908f6385
 @dataclass(repr=False, eq=False)

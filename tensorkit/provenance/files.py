@@ -7,14 +7,18 @@ __all__ = ['Module', 'save_provenance', 'read_provenance', 'load_provenance']
 
 # %% ../../nbs/provenance/files.ipynb #2db32c95
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Collection
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import storage_of
 from ..base.frames import warn
@@ -32,24 +36,60 @@ from tensorkit.provenance.file_format import (
     merge_ranks,
     named_tensors,
     rank_state,
+    stamp_of,
 )
-from .labels import NO_LABELS, Route, as_doubt, as_labels
+from .labels import NO_LABELS, Labels, Route, as_doubt, as_labels, beyond, columns_in, split_doubts
 from .mode import TrackingMode
 from .scope import tracking
-from .verdict import PATIENCE, Facts, ask_ranks
+from .tags import all_labels, holdings
+from .verdict import PATIENCE, Facts, ask_ranks, is_distributed
 
-# %% ../../nbs/provenance/files.ipynb #d9521691
-def _file(path: str | os.PathLike[str]) -> Path:
+# %% ../../nbs/provenance/files.ipynb #a5e5b6dc
+Place = str | os.PathLike[str]  # a path, or the URL of a trainer's checkpoint
+_SUFFIX = ".provenance.json"
+_WEIGHTS = {".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".distcp", ".gguf", ".onnx", ".h5"}
+_TRAINER_STATE = r"(optimizer|scheduler|scaler|sampler|rng_state|training_args)(_\d+)?\.\w+"
+
+
+def is_url(place: Place) -> bool:
+    return "://" in os.fspath(place)
+
+
+def file_system(url: Place) -> Any:
+    return import_module("fsspec").core.url_to_fs(os.fspath(url))[0]
+
+
+def _open(place: Place) -> Any:
+    return file_system(place).open(place, cache_type="none") if is_url(place) else open(place, "rb")
+
+
+def _file(path: Place) -> Path:
     "`path`, or the `provenance.json` in it if it is a folder."
     is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
     return Path(path, "provenance.json") if is_folder else Path(path)
 
 
-def record_beside(checkpoint: str | os.PathLike[str]) -> Path:
+def record_beside(checkpoint: Place) -> Place:
     "The provenance file of a checkpoint, which is a folder or a single file."
-    return _file(checkpoint) if os.path.isdir(checkpoint) else Path(f"{os.path.realpath(checkpoint)}.provenance.json")
+    if is_url(checkpoint):
+        return os.fspath(checkpoint).removesuffix(_SUFFIX) + _SUFFIX
+    return _file(checkpoint) if os.path.isdir(checkpoint) else Path(os.path.realpath(checkpoint) + _SUFFIX)
 
 
+def holds_weights(file: Path) -> bool:
+    is_named_so = file.suffix != ".json" and not _WEIGHTS.isdisjoint(file.suffixes)  # as in checkpoint.pth.tar
+    return is_named_so and not re.fullmatch(_TRAINER_STATE, file.name) and file.is_file()
+
+
+def weights_beside(file: Place) -> list[Any]:
+    "The files that a record is about: the one that it is named after, or else those in its folder that have none."
+    weights = os.fspath(file).removesuffix(_SUFFIX)
+    if is_url(file) or (weights != os.fspath(file) and os.path.isfile(weights)):
+        return [weights if is_url(file) else Path(weights)]
+    files = sorted(Path(file).parent.glob("*")) if weights == os.fspath(file) else []
+    return [each for each in files if holds_weights(each) and not os.path.exists(record_beside(each))]
+
+# %% ../../nbs/provenance/files.ipynb #2323b7ae
 def _refuse_other_file(file: Path) -> None:
     "Raise if `file` holds something else, such as the weights or their config."
     if file.is_file() and file.stat().st_size:
@@ -75,24 +115,79 @@ def _write_atomically(file: Path, contents: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _write_once(file: Path, record: Record, is_writer: bool, has_other_ranks: bool, timeout: float) -> None:
-    "Write if `is_writer`, and wait for the other ranks. If the write fails, every rank raises."
+def _write_once(file: Place, record: Record, older: Collection[Path], is_writer: bool, wait: float | None) -> None:
+    "Write if `is_writer`, and `wait` for any other ranks. If the write fails, every rank raises."
     failure = None
     try:
-        if is_writer:
-            _write_atomically(file, encode(record))
+        for weights in weights_beside(file) if is_writer else ():
+            if weights not in older:
+                with _open(weights) as stream:
+                    record.files[os.path.basename(weights)] = stamp_of(stream)
+        if is_writer and is_url(file):
+            file_system(file).pipe(file, encode(record))
+        elif is_writer:
+            _write_atomically(Path(file), encode(record))
     except Exception as error:
         failure = error
-    reports = ask_ranks("saved", failure, timeout)[0] if has_other_ranks else {}
+    reports = ask_ranks("saved", failure, wait)[0] if wait else {}
     for each in (failure, *reports.values()):
         if each is not None:
             raise each
 
+# %% ../../nbs/provenance/files.ipynb #320359ea
+_columns = WeakIdKeyDictionary()  # for each module, the columns that all of its known training has noted
 
-def _scope_facts(x: Any) -> list[Facts]:
-    "What each open `tracking` scope knows of `x`."
+
+def columns_of(model: nn.Module) -> frozenset[Any] | None:
+    "The columns that were noted for all training of `model`. None if no trainer and no record has said."
+    known = [_columns[module] for module in model.modules() if module in _columns]
+    return frozenset.intersection(*known) if known else None
+
+
+def note_columns(model: nn.Module, columns: frozenset[Any]) -> None:
+    "Note that some of the training of `model` has noted only these `columns`."
+    for module in model.modules():
+        _columns[module] = _columns.get(module, columns) & columns
+
+
+def scope_facts(model: nn.Module, also_known: Labels = NO_LABELS) -> list[Facts]:
+    "What each open `tracking` scope knows of `model`. The labels that it holds are left out, since they may be many."
     scopes = [scope for scope in dict.fromkeys(open_scopes(TrackingMode)) if isinstance(scope, tracking)]
-    return [scope.ledger.facts_on(x, NO_LABELS, scope.log) for scope in scopes]
+    held = all_labels(holdings(model))
+    facts = [each.ledger.facts_on(model, frozenset(beyond(each.read, held)), each.log, False) for each in scopes]
+    return [*facts, Facts(frozenset(), frozenset(also_known))]
+
+
+def write_provenance(
+    file: Place,
+    model: nn.Module,
+    facts: list[Facts],
+    timeout: float | None,  # None: the other ranks take no part, so their labels are in doubt
+    trainable_only: bool = False,
+    chosen: bool = False,
+    older: Collection[Path] = (),  # weight files beside it that hold some other model
+    saved: dict[str, Tensor] | None = None,  # the tensors to describe, if not the model's own
+) -> None:
+    "`save_provenance`, with the choices that a tracked trainer needs."
+    tensors, unsaved = (saved, set()) if saved else named_tensors(model, trainable_only)
+    state, place = rank_state(model, tensors, facts), os.path.abspath(file)
+    others, missing = ({}, []) if timeout is None else ask_ranks("save", (place, state), timeout)
+    if missing:
+        message = f"the ranks {missing} did not call save_provenance, which every rank should"
+        if any(hasattr(tensor, "full_tensor") for tensor in tensors.values()):
+            raise RuntimeError(f"{message}, and they hold parts of the weights")
+        warn(f"{message}; the file lacks their labels, and says that any label is in doubt")
+    states = [state, *(theirs for _, theirs in others.values())]
+    has_all_ranks = not is_distributed() or len(states) == torch.distributed.get_world_size()
+    labels, doubts = merge_ranks(states, has_all_ranks, chosen)
+    entries = {name: TensorEntry(labels[name], each, name in unsaved) for name, each in fingerprints(tensors).items()}
+    record, columns = Record(entries, doubts, trainable_only), columns_of(model)
+    record.columns = columns_in(record.labels) if columns is None else columns
+    read = split_doubts(label for _, own in states for each in own for label in each.read)[0] - record.labels - doubts
+    record.unreached = frozenset(label for label in read if record.columns.isdisjoint(columns_in([label])))
+    # Buffers differ between ranks, and a checkpoint has those of the first.
+    is_writer = not any(rank < torch.distributed.get_rank() and at == place for rank, (at, _) in others.items())
+    _write_once(file, record, older, is_writer, timeout if others else None)
 
 # %% ../../nbs/provenance/files.ipynb #a7096868
 def save_provenance(
@@ -105,7 +200,8 @@ def save_provenance(
 ) -> Path:  # The file that was written
     """Write the labels and a fingerprint of each parameter and buffer. A failure leaves an old file whole.
 
-    Inside `tracking()`, the labels whose escapes `check` would count are written too, as doubts.
+    Inside `tracking()`, the labels whose escapes `check` would count are written too, as doubts, and the other labels
+    that the scope has read, as known. Call it after saving the weights, so that it notes their files.
 
     Raises `TypeError` for a label that is not a string, an int or a tuple of them, `ValueError` for a model with no
     values, and `FileExistsError` if the path holds some other kind of file.
@@ -117,24 +213,13 @@ def save_provenance(
         model = track_provenance(torch.nn.Linear(2, 1), "wiki")
         assert save_provenance(model, "labels.json").exists()
     """
-    file, (tensors, unsaved) = _file(path), named_tensors(model, trainable_only)
-    state, place = rank_state(model, tensors, _scope_facts(model)), os.path.abspath(file)
-    others, missing = ask_ranks("save", (place, state), timeout)
-    if missing:
-        message = f"the ranks {missing} did not call save_provenance, which every rank should"
-        if any(hasattr(tensor, "full_tensor") for tensor in tensors.values()):
-            raise RuntimeError(f"{message}, and they hold parts of the weights")
-        warn(f"{message}; the file lacks their labels, and says that any label is in doubt")
-    labels, doubts = merge_ranks([state, *(theirs for _, theirs in others.values())], not missing, chosen)
-    entries = {name: TensorEntry(labels[name], each, name in unsaved) for name, each in fingerprints(tensors).items()}
-    # Buffers differ between ranks, and a checkpoint has those of the first.
-    is_writer = not any(rank < torch.distributed.get_rank() and at == place for rank, (at, _) in others.items())
-    _write_once(file, Record(entries, doubts, trainable_only), is_writer, bool(others), timeout)
+    named_tensors(model, trainable_only)  # what is no model is refused before it is looked into
+    write_provenance(file := _file(path), model, scope_facts(model), timeout, trainable_only, chosen)
     return file
 
 # %% ../../nbs/provenance/files.ipynb #57f20362
 def read_provenance(
-    path: str | os.PathLike[str],  # The file, the folder that holds it, or a tracked trainer's checkpoint
+    path: str | os.PathLike[str],  # The file, the folder that holds it, or a tracked trainer's checkpoint or its URL
 ) -> Record:  # Its `labels` reached the weights, its `doubts` may have, and `tensors` has the labels of each name
     """What a provenance file says, with no need for the model.
 
@@ -147,8 +232,8 @@ def read_provenance(
         save_provenance(track_provenance(torch.nn.Linear(2, 1), "wiki"), "labels.json")
         assert read_provenance("labels.json").labels == {"wiki"}
     """
-    file = beside if (beside := record_beside(path)).is_file() else _file(path)
-    with file.open("rb") as stream:
+    file = beside if os.path.isfile(beside := record_beside(path)) or is_url(path) else _file(path)
+    with _open(file) as stream:
         contents = stream.read(MOST_BYTES + 1)
     try:
         return decode(contents)
@@ -165,7 +250,7 @@ def _copies_in_extra_state(model: nn.Module) -> set[str]:
     return {name for name, tensor in first.items() if storage_of(tensor) is not storage_of(second.get(name, tensor))}
 
 
-def _refuse_mismatches(file: Path, mismatches: dict[str, list[str]]) -> None:
+def _refuse_mismatches(file: Place, mismatches: dict[str, list[str]]) -> None:
     found = [f"{len(names)} {what}, such as {names[0]!r}" for what, names in mismatches.items() if names]
     if found:
         raise ValueError(
@@ -192,7 +277,7 @@ def load_provenance(
         published.load_state_dict({name: torch.tensor(value.tolist()) for name, value in model.state_dict().items()})
         assert get_provenance(load_provenance(published, "labels.json")) == {"wiki"}
     """
-    file, (tensors, unsaved) = _file(path), named_tensors(model)
+    file, (tensors, unsaved) = path if is_url(path) else _file(path), named_tensors(model)
     record = read_provenance(file)
     entries = record.entries
     if record.is_partial and strict:
@@ -212,4 +297,5 @@ def load_provenance(
     route_for = cache(lambda own: Route(as_labels(own | for_all | set(map(as_doubt, record.unknown - own)))))
     for name, tensor in tensors.items():
         write_labels(tensor, route_for(entries[name].labels if name in fits else frozenset()))
+    note_columns(model, record.columns)
     return model

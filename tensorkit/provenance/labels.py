@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PAGE_SIZE', 'lock', 'Labels', 'NO_LABELS', 'MOST_IN_A_SET', 'ANY_LABEL', 'NO_ROUTE', 'LabelMask', 'union', 'covers',
-           'beyond', 'as_labels', 'show_labels', 'as_doubt', 'is_doubt', 'split_doubts', 'Route', 'Step', 'make_step',
-           'join', 'Steps', 'trail']
+           'beyond', 'as_labels', 'show_labels', 'as_doubt', 'is_doubt', 'split_doubts', 'columns_in', 'any_value',
+           'Route', 'Step', 'make_step', 'join', 'Steps', 'trail']
 
 # %% ../../nbs/provenance/labels.ipynb #3008f958
 import os
@@ -202,9 +202,18 @@ def is_doubt(label: Hashable) -> bool:
 
 def split_doubts(labels: Iterable[Any]) -> tuple[frozenset[Any], frozenset[Any]]:
     "The labels that are certain, and those that are in doubt."
-    every = frozenset(labels)
-    doubts = frozenset(filter(is_doubt, every))
+    every = labels if isinstance(labels, frozenset) else frozenset(labels)
+    doubts = frozenset(label for label in every if type(label) is tuple and len(label) == 2 and label[0] == _DOUBT)
     return every - doubts if doubts else every, frozenset(label for _, label in doubts)
+
+# %% ../../nbs/provenance/labels.ipynb #4bc961b4
+def columns_in(labels: Iterable[Any]) -> frozenset[Any]:
+    return frozenset({label[0] for label in labels if type(label) is tuple and len(label) == 2})
+
+
+def any_value(column: Hashable) -> Hashable:
+    "Among doubts, the label that stands for all values of `column`."
+    return column, ANY_LABEL
 
 # %% ../../nbs/provenance/labels.ipynb #3e84fe09
 class Route(NamedTuple):

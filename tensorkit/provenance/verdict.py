@@ -31,8 +31,10 @@ from tensorkit.provenance.labels import (
     NO_LABELS,
     Labels,
     Step,
+    any_value,
     as_doubt,
     beyond,
+    columns_in,
     covers,
     lock,
     show_labels,
@@ -105,13 +107,13 @@ class Ledger:
         for shape in saved_shapes(site.op, labels, tensors, self.weights):
             self.saved[shape].add(site, labels, 1)
 
-    def facts_on(self, x: Any, read: Labels, escapes: EscapeLog) -> Facts:
+    def facts_on(self, x: Any, read: Labels, escapes: EscapeLog, with_held: bool = True) -> Facts:
         "All that bears on a verdict about `x`."
         changed_at = last_change(x) if self.left or is_distributed() else 0
         with overrides_off():
             shapes = {ANY_SHAPE, *(tensor.shape for tensor in tensors_in(x) if not tensor.is_nested)}
         return Facts(
-            held=frozenset(all_labels(holdings(x))),
+            held=frozenset(all_labels(holdings(x)) if with_held else ()),
             read=frozenset(read),
             escaped=escapes.entries() + self.handed_out.entries(),
             saved=[entry for shape, log in list(self.saved.items()) if shape in shapes for entry in log.entries()],
@@ -256,7 +258,7 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
     if saved:
         doubts.append(
             f"weights with that label were saved, and may have come back without it:\n{_places(saved)}\n"
-            "Call save_provenance and load_provenance beside them, or use torch.save."
+            "Call save_provenance and load_provenance beside them."
         )
     elif entries and is_harmless:
         doubts[-1] += (
@@ -287,7 +289,7 @@ def _why_unknown(
     asked: frozenset[Any], facts: list[Facts], missing: list[int], chosen: bool
 ) -> tuple[list[str], Escapes]:
     "The reasons not to call it clean, and the escapes among them."
-    wanted = asked | {ANY_LABEL, *map(as_doubt, (*asked, ANY_LABEL))}
+    wanted = asked | {ANY_LABEL, *map(as_doubt, (*asked, ANY_LABEL, *map(any_value, columns_in(asked))))}
     entries, saved = (
         _with_any_of(wanted, escapes_that_count(facts, chosen)),
         _with_any_of(wanted, (e for each in facts for e in each.saved)),
@@ -295,7 +297,8 @@ def _why_unknown(
     others = []
     if any(wanted & each.held for each in facts):
         others.append(
-            "the weights come from a checkpoint whose provenance file has it in doubt, or that has no such file."
+            "the weights come from a checkpoint whose provenance file has it in doubt or lacks its column, or that has"
+            " no such file."
         )
     read = frozenset().union(*(each.read | labels_in(each.escaped + each.saved) for each in facts))
     if not others and (unread := asked - read):

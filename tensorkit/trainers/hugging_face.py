@@ -7,6 +7,7 @@ __all__ = ['SAVE_CHECKPOINT', 'LOAD_WEIGHTS', 'FIND_COLUMNS', 'KEPT_COLUMNS', 'P
 
 # %% ../../nbs/trainers/hugging_face.ipynb #c5cd5c25
 import os
+import shutil
 from collections.abc import Sequence, Sized
 from functools import partial
 from typing import Any
@@ -16,8 +17,9 @@ from torch import nn
 from ..base.frames import caller_function
 from ..base.torch_internals import uncompiled
 from ..provenance.datasets import label_loader
+from ..provenance.files import record_beside, weights_beside
 from ..provenance.labels import Labels
-from .records import restore_record, save_without_labels, write_record
+from .records import restore_record, save_in_folder, save_without_labels, take_over, write_record
 from .rows import RowCollator, excess, lost_column, row_label, take_rows
 from .runs import Run, in_scope, is_given_scores, label_batch, wrap
 
@@ -95,11 +97,38 @@ def _check_columns(data: Any, by: Sequence[Any]) -> None:
             raise ValueError(message)
 
 # %% ../../nbs/trainers/hugging_face.ipynb #ddd9c153
-def _saving(run: Run, save: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-    save_without_labels(save, output_dir, *args, **kwargs)
+def _saving(run: Run, pending: list[Any], save: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    if not run.depth:
+        take_over(run, run.model, run.trainer.args.output_dir, is_training=False)
     folder = output_dir or run.trainer.args.output_dir
+    pending.append(folder)
+    try:
+        _, older = save_in_folder(folder, save, output_dir, *args, **kwargs)
+    finally:
+        pending.pop()
     os.makedirs(folder, exist_ok=True)  # only the first rank has made it
-    write_record(run, folder)
+    write_record(run, folder, older)
+
+
+def _pushing(run: Run, pending: list[Any], begin: Any, settings: Any, state: Any, /, *args: Any) -> Any:
+    for folder in pending:  # `save_model` pushes before it returns, and so before we know which files it wrote
+        os.makedirs(folder, exist_ok=True)
+        write_record(run, folder, older=weights_beside(record_beside(folder)))
+    record = os.path.join(settings.output_dir, f"checkpoint-{state.global_step}", "provenance.json")
+    if run.depth and state.is_world_process_zero and os.path.isfile(record):
+        shutil.copyfile(record, record_beside(settings.output_dir))
+    return begin(settings, state, *args)
+
+
+def _starting(run: Run, is_training: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not run.depth:
+        take_over(run, run.model, run.trainer.args.output_dir, is_training)
+    return method(*args, **kwargs)
+
+
+def _making_model(run: Run, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    take_over(run, model := make(*args, **kwargs), run.trainer.args.output_dir, is_training=True)
+    return model
 
 
 def _loading(run: Run, load: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -125,6 +154,12 @@ def track_hugging_face(trainer: Any, train: Labels, evaluation: Labels, by: Sequ
         wrap(trainer, name, partial(_loader_for_user, run))
     for name in LOAD_WEIGHTS:
         wrap(trainer, name, partial(_loading, run))
-    wrap(trainer, "save_model", partial(_saving, run))
+    for name in ("train", "evaluate", "predict"):
+        wrap(trainer, name, partial(_starting, run, name == "train"))
+    wrap(trainer, "call_model_init", partial(_making_model, run))
+    pending: list[Any] = []  # the folders that `save_model` is writing
+    if hasattr(trainer.callback_handler, "on_push_begin"):  # older versions lack it
+        wrap(trainer.callback_handler, "on_push_begin", partial(_pushing, run, pending))
+    wrap(trainer, "save_model", partial(_saving, run, pending))
     wrap(trainer, SAVE_CHECKPOINT, save_without_labels)
     return run

@@ -20,10 +20,10 @@ from ..base.loaders import LoaderListener
 from ..base.scopes import open_scopes
 from ..base.torch_internals import ITERATED_DATASET, uncompiled
 from ..provenance.datasets import label_item
-from ..provenance.files import record_beside
+from ..provenance.files import file_system, record_beside
 from ..provenance.labels import Labels
 from ..provenance.mode import TrackingMode
-from .records import restore_record, save_without_labels, write_record
+from .records import remove_record, restore_record, save_without_labels, take_over, write_record
 from .rows import labels_in_batch
 from .runs import Run, in_scope, is_given_scores, label_batch, wrap
 
@@ -96,8 +96,13 @@ def _saving(run: Run, save: Any, /, filepath: Any, *args: Any, **kwargs: Any) ->
 def _removing(remove: Any, /, filepath: Any) -> None:
     record = None if os.path.islink(filepath) else record_beside(filepath)
     remove(filepath)
-    if record is not None and not os.path.exists(filepath):
-        record.unlink(missing_ok=True)
+    if record is not None and not file_system(filepath).exists(filepath):
+        remove_record(record)
+
+
+def _connecting(run: Run, connect: Any, /, *args: Any, **kwargs: Any) -> None:
+    connect(*args, **kwargs)
+    take_over(run, run.model, run.trainer.default_root_dir, run.scope.is_training)
 
 
 def _loading(run: Run, load: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -118,6 +123,7 @@ def track_lightning(trainer: Any, train: Labels, evaluation: Labels, by: Sequenc
         wrap(trainer, name, partial(_running, run, name))
     wrap(trainer, "save_checkpoint", partial(_saving, run))
     wrap(strategy, "batch_to_device", partial(_moving, run))
+    wrap(strategy, "connect", partial(_connecting, run))
     wrap(strategy, "remove_checkpoint", _removing)
     wrap(strategy, "load_model_state_dict", partial(_loading, run))
     return run

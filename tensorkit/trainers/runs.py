@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['LIBRARIES', 'THEIR_LOGGERS', 'is_trainer_code', 'report_steering', 'RunScope', 'is_given_scores', 'without_metrics',
-           'Run', 'wrap', 'in_scope', 'label_batch']
+           'Run', 'Wrapped', 'wrap', 'in_scope', 'label_batch']
 
 # %% ../../nbs/trainers/runs.ipynb #da8b6db7
 import inspect
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -123,10 +124,23 @@ class Run:
         return show_call("track_trainer", [self.trainer], {"train": self.train, "evaluation": self.evaluation})
 
 
+class Wrapped:
+    "A method that calls `around(method, ...)`. It pickles as the method, so a copy of a trainer is not tracked."
+
+    def __init__(self, method: Callable[..., Any], around: Callable[..., Any]) -> None:
+        wraps(method)(self)
+        self.method, self.around = method, around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.method], 0)
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     "Make the method `name` of this one object call `around(method, ...)`."
-    method = getattr(owner, name)
-    setattr(owner, name, wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs)))
+    setattr(owner, name, Wrapped(getattr(owner, name), around))
 
 # %% ../../nbs/trainers/runs.ipynb #eaea7bdf
 def in_scope(run: Run, is_training: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

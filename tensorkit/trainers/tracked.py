@@ -12,7 +12,7 @@ from ..provenance.file_format import Record, encode
 from ..provenance.labels import as_labels
 from .hugging_face import track_hugging_face
 from .pytorch_lightning import track_lightning
-from .runs import Run
+from .runs import Run, Wrapped
 
 # %% ../../nbs/trainers/tracked.ipynb #9f4e962b
 _ADAPTERS = {"transformers": track_hugging_face, "lightning": track_lightning, "pytorch_lightning": track_lightning}
@@ -50,12 +50,11 @@ def track_trainer(
     adapter = _ADAPTERS.get(library_of(trainer))
     if adapter is None:
         raise TypeError(f"track_trainer needs a Hugging Face or Lightning Trainer, not {type(trainer).__name__}")
-    if "tensorkit_run" in vars(trainer):
+    if isinstance(trainer.predict, Wrapped):
         raise ValueError("this trainer is tracked already; keep the run that the first call returned")
     labels = as_labels(train), as_labels(evaluation)
     columns = [] if by is None else [by] if isinstance(by, (str, int)) else list(by)
     if not all(labels):
         raise ValueError("train and evaluation each need a label, not an empty set")
     encode(Record({}, frozenset([*labels[0], *labels[1], *columns])))  # now, and not at the first checkpoint
-    run = vars(trainer)["tensorkit_run"] = adapter(trainer, *labels, columns)
-    return run
+    return adapter(trainer, *labels, columns)

@@ -174,11 +174,11 @@ def test_audit_gives_the_line_of_a_leak_in_a_notebook(command):
 
 @pytest.fixture
 def seen(tmp_path, capfd):
-    for name, labels in {"a": {"wiki", "x\n\x1b[2J"}, "b/c": {("id", 7)}}.items():
+    for name, labels in {"a": {"wiki", "x\n\x1b[2J", ("id", 1)}, "b/c": {("id", 7)}}.items():
         (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "model.safetensors").touch()
         save_provenance(track_provenance(torch.nn.Linear(1, 1), labels), tmp_path / name)
     (tmp_path / "a/config.json").write_text("[1]")
-    (tmp_path / "a/model.safetensors").touch()
     (tmp_path / "b/loop").symlink_to(tmp_path)
     return lambda *label: (main(["seen", str(tmp_path), *label]), capfd.readouterr().out)
 

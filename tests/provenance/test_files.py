@@ -43,7 +43,7 @@ def test_a_file_that_was_saved_again_loads_the_same(encoding, model, blank, file
 
 def test_loading_adds_and_each_set_is_stored_once(model, blank, file):
     load_provenance(track_provenance(blank, "own"), file)
-    assert get_provenance(blank) == get_provenance(model) | {"own"} and file.read_text().count("fold") == 1
+    assert get_provenance(blank) == get_provenance(model) | {"own"} and file.read_text().count("<b>") == 1
 
 
 CHANGES = {
@@ -84,7 +84,9 @@ DAMAGE = {
     "cut short": lambda contents: contents[:-20],
     "binary": lambda contents: b"\x80\x02\xff" + contents,
     "a list": lambda contents: b"[]",
-    "newer": lambda contents: contents.replace(b'"format": 2', b'"format": 3'),
+    "newer": lambda contents: contents.replace(b'"format": 3', b'"format": 4'),
+    "no columns": lambda contents: contents.replace(b'"columns"', b'"other"'),
+    "no size": lambda contents: contents.replace(b'"files": {}', b'"files": {"a.pt": {"hash": ""}}'),
     "no doubts": lambda contents: contents.replace(b'"doubts": []', b'"doubts": null'),
     "too large": lambda contents: contents + b" " * 2**26,
     "too deep": lambda contents: b"[" * 10**6,

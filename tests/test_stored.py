@@ -1,5 +1,6 @@
 """Stored data keeps opening. The files in `stored/` were each written once, and are never written again."""
 
+import io
 import math
 import pickle
 from pathlib import Path
@@ -23,6 +24,7 @@ from tensorkit import (
     tracking,
     unconstrain,
 )
+from tensorkit.provenance.file_format import stamp_of
 
 STORED = Path(__file__).parent / "stored"
 LABELS = {"train", 7, ("fold", 3)}
@@ -101,6 +103,22 @@ def test_a_provenance_file_with_doubts():
     assert get_provenance(load_provenance(model, STORED / "provenance_v2.json")) == LABELS
     assert "in doubt" in tracking().check(model, ("id", 5)).reason
     assert read_provenance(STORED / "provenance_v1.json").doubts == set()
+
+
+def test_a_provenance_file_that_says_what_it_covers():
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.tensor([[0.25, 0.5]]), "bias": torch.tensor([2.0])})
+    record = read_provenance(STORED / "provenance_v3.json")
+    assert record.tensors == {"weight": LABELS, "bias": {"train"}} and "test" in record.doubts
+    assert (record.unreached, record.columns) == ({"val"}, {"fold"})
+    assert get_provenance(load_provenance(model, STORED / "provenance_v3.json")) == LABELS
+    assert "lacks its column" in tracking().check(model, ("id", 5)).reason
+    assert [read_provenance(STORED / f"provenance_v{number}.json").columns for number in (1, 2)] == [{"fold"}] * 2
+
+    # The samples of a weight file are part of the format.
+    header, data = b'{"a": {"data_offsets": [0, 70000]}, "b": {"data_offsets": [70000, 2510000]}}', bytes(range(251))
+    files = {"model.bin": b"", "model.safetensors": len(header).to_bytes(8, "little") + header}
+    assert record.files == {name: stamp_of(io.BytesIO(start + data * 10_000)) for name, start in files.items()}
 
 
 def test_format_2():

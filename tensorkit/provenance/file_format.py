@@ -147,13 +147,15 @@ RankState = tuple[dict[str, frozenset[Any]], list[Facts]]
 class _InOrder(frozenset[Any]):
     "A set that is read in the order it was given. A million labels are read far faster in the order of their memory."
 
+    order: list[Any]
+
     def __new__(cls, labels: Iterable[Any]) -> "_InOrder":
         self = super().__new__(cls, order := list(labels))
-        vars(self)["order"] = order
+        self.order = order
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(vars(self)["order"])
+        return iter(self.order)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return frozenset, (list(self),)

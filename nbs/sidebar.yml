@@ -99,6 +99,7 @@ website:
               - trainers/fetching.ipynb
               - trainers/rows.ipynb
               - trainers/runs.ipynb
+              - trainers/records.ipynb
               - trainers/hugging_face.ipynb
               - trainers/pytorch_lightning.ipynb
           - section: Constraints

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['LIBRARIES', 'THEIR_LOGGERS', 'Role', 'is_trainer_code', 'report_steering', 'RunScope', 'is_given_scores',
-           'without_metrics', 'RunRows', 'Run', 'wrap', 'in_scope', 'label_batch', 'save_without_labels',
-           'write_record', 'restore_record']
+           'without_metrics', 'RunRows', 'note_shared_rows', 'Run', 'Wrapped', 'wrap', 'in_scope', 'label_batch']
 
-# %% ../../nbs/trainers/runs.ipynb #da8b6db7
+# %% ../../nbs/trainers/runs.ipynb #c4e011b3
 import inspect
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from operator import itemgetter
 from typing import Any, Literal
@@ -21,27 +21,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..base.frames import warn
-from ..base.scopes import open_scopes, paused, show_call
+from ..base.scopes import open_scopes, show_call
 from ..base.torch_internals import children_of
 from ..provenance.aliases import write_labels
 from ..provenance.datasets import label_item
-from ..provenance.files import load_provenance, read_provenance, record_beside, save_provenance
-from ..provenance.functions import track_provenance
-from tensorkit.provenance.labels import (
-    ANY_LABEL,
-    NO_LABELS,
-    Labels,
-    Route,
-    as_doubt,
-    as_labels,
-    beyond,
-    covers,
-    union,
-)
+from ..provenance.labels import NO_LABELS, Labels, Route, as_labels, covers, union
 from ..provenance.mode import TrackingMode
 from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
-from ..provenance.stored import without_labels
 from ..provenance.tags import all_labels, holdings
 from ..provenance.verdict import PATIENCE, Check, ask_ranks, is_distributed
 from .fetching import Contents, RowListener, Rows, held_out, shared_rows
@@ -155,7 +142,7 @@ def _shared_ids(fetched: RunRows, labels: Labels, scored: int) -> str | None:
     return None
 
 
-def _note_shared_rows(run: "Run", timeout: float = 0) -> str | None:
+def note_shared_rows(run: "Run", timeout: float = 0) -> str | None:
     "Label the model if it was trained on evaluation rows, and say why. With a `timeout`, the other ranks take part."
     with without_metrics(run.model) as model:
         fetched, labels = run.fetched, all_labels(holdings(model))
@@ -176,7 +163,7 @@ def _note_shared_rows(run: "Run", timeout: float = 0) -> str | None:
         run.scope.report(Site("", 0, f"{reason}.", "", "rows"), run.evaluation, 1, ())
     return reason if verdict == "tainted" else None
 
-# %% ../../nbs/trainers/runs.ipynb #d5ac3946
+# %% ../../nbs/trainers/runs.ipynb #90323c31
 class Run:
     "What `track_trainer` returns."
 
@@ -200,12 +187,9 @@ class Run:
         "What the pass that is starting over `loader` is for, if it is the trainer's own."
         raise NotImplementedError
 
-    def note_shared_rows(self) -> None:
-        _note_shared_rows(self)
-
     def check(self, label: object, *, chosen: bool = False, timeout: float = PATIENCE) -> Check:
         "`tracking.check` on the trainer's model. Pass `chosen=True` if you picked this run among others by its score."
-        shared = _note_shared_rows(self, timeout)
+        shared = note_shared_rows(self, timeout)
         with without_metrics(self.model) as model:
             check = self.scope.check(model, label, timeout=timeout, chosen=chosen)
         if shared and not frozenset(self.evaluation).isdisjoint(as_labels(label)):
@@ -216,10 +200,23 @@ class Run:
         return show_call("track_trainer", [self.trainer], {"train": self.train, "evaluation": self.evaluation})
 
 
+class Wrapped:
+    "A method that calls `around(method, ...)`. It pickles as the method, so a copy of a trainer is not tracked."
+
+    def __init__(self, method: Callable[..., Any], around: Callable[..., Any]) -> None:
+        wraps(method)(self)
+        self.method, self.around = method, around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.method], 0)
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     "Make the method `name` of this one object call `around(method, ...)`."
-    method = getattr(owner, name)
-    setattr(owner, name, wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs)))
+    setattr(owner, name, Wrapped(getattr(owner, name), around))
 
 # %% ../../nbs/trainers/runs.ipynb #eaea7bdf
 def in_scope(run: Run, is_training: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -229,7 +226,9 @@ def in_scope(run: Run, is_training: bool, method: Callable[..., Any], /, *args: 
     run.depth, run.scope.is_training, run.scored = 1, is_training, NO_LABELS
     try:
         with run.scope:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
+        note_shared_rows(run)  # for a record that the user's own save will write
+        return result
     finally:
         run.depth, run.scope.is_training = 0, False
         if run.scored:
@@ -253,43 +252,3 @@ def label_batch(run: Run, batch: Any, is_training: bool, rows: list[Any], length
         run.scored = union(run.scored, labels)
         report_steering(run.scope, run.steering() if run.scope.is_training else [], labels)
     return label_item(batch, labels, "a batch", None)
-
-# %% ../../nbs/trainers/runs.ipynb #6281a667
-def save_without_labels(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    "Call a method that saves, so that it writes plain tensors and reports no escape."
-    token = without_labels.set(True)
-    try:
-        with paused(TrackingMode):
-            return method(*args, **kwargs)
-    finally:
-        without_labels.reset(token)
-
-
-def write_record(run: Run, checkpoint: Any) -> None:
-    "Write the model's provenance file beside `checkpoint`, or warn that it could not be written."
-    run.note_shared_rows()
-    model, file = run.model, record_beside(checkpoint)
-    is_adapted = any("peft_config" in vars(module) for module in model.modules())
-    try:
-        with without_metrics(model), run.scope:
-            if is_adapted:
-                described = all_labels(holdings([each for each in model.parameters() if each.requires_grad]))
-                if others := as_labels(set(beyond(all_labels(holdings(model)), described))):
-                    report_steering(run.scope, ["tensors outside the adapter"], others)
-            save_provenance(model, file, trainable_only=is_adapted, chosen=False)
-    except Exception as error:
-        with suppress(OSError, ValueError):  # an older record would describe other weights
-            read_provenance(file)
-            file.unlink()
-        warn(f"the checkpoint {checkpoint} is saved, but its provenance record is not: {error}")
-
-# %% ../../nbs/trainers/runs.ipynb #a909dba8
-def restore_record(run: Run, checkpoint: Any) -> None:
-    "Put the labels in a checkpoint's provenance file back on the model that has loaded it."
-    try:
-        load_provenance(run.model, record_beside(checkpoint))
-    except (OSError, ValueError) as error:
-        with suppress(OSError, ValueError):
-            load_provenance(run.model, record_beside(checkpoint), strict=False)
-        track_provenance(run.model, as_doubt(ANY_LABEL))
-        warn(f'the checkpoint {checkpoint} has no provenance record that fits, so nothing will be "clean": {error}')

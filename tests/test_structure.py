@@ -225,12 +225,14 @@ CHANGES = """
     classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
     before = [(owner, dict(vars(owner))) for owner in modules + classes]
 
+    MADE_BY_PYTHON = {"__annotations__", "__slotnames__", "__abstractmethods__", "__annotate_func__"}
+
     def changed():
         return {
             (id(owner), name)
             for owner, old in before
             for name, value in vars(owner).items()
-            if (value is not old[name] if name in old else isinstance(owner, type) and not name.startswith("__"))
+            if (value is not old[name] if name in old else isinstance(owner, type) and name not in MADE_BY_PYTHON)
         }
 
     import tensorkit

@@ -30,7 +30,7 @@ def _stride(size: int) -> int:
     return size // _MOST_VALUES | 1  # odd, so that it does not run down one edge of an image
 
 
-def _values(value: Any) -> Array:
+def _numbers(value: Any) -> Array:
     if isinstance(value, (str, bytes)):
         return np.array([zlib.crc32(value if isinstance(value, bytes) else value.encode(errors="replace")) + 1.0])
     if isinstance(value, Tensor):
@@ -45,7 +45,7 @@ def _values(value: Any) -> Array:
                     return array.astype(np.float64)
                 value = [str(item) for item in array]
     parts = tensors_in(value) if (items := contents(value)) is None else [part for _, part in items]
-    return np.concatenate([np.zeros(0), *map(_values, parts)])
+    return np.concatenate([np.zeros(0), *map(_numbers, parts)])
 
 # %% ../../nbs/base/fingerprints.ipynb #9401434b
 def _matrix(field: Sequence[Any]) -> Array:
@@ -57,7 +57,7 @@ def _matrix(field: Sequence[Any]) -> Array:
         is_short_list = type(first) is list and 0 < len(first) < _MOST_VALUES and type(first[0]) in (int, float)
         if is_short_list or isinstance(first, (int, float)):
             return np.array(field, np.float64).reshape(len(field), -1)
-    rows = list(map(_values, field))
+    rows = list(map(_numbers, field))
     matrix = np.zeros((len(rows), max(map(len, rows))))
     for place, row in zip(matrix, rows, strict=True):
         place[: len(row)] = row

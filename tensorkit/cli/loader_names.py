@@ -27,7 +27,7 @@ from ..base.reports import Table
 from ..base.scopes import open_scopes
 from ..provenance.datasets import label_item
 from ..provenance.mode import TrackingMode
-from ..trainers.fetching import Contents, RowListener, Rows
+from ..trainers.fetching import Contents, RowListener, RowSet
 
 # %% ../../nbs/cli/loader_names.ipynb #347a1427
 MOST_ITEMS = 64  # a longer container holds data, and not loaders or models
@@ -159,11 +159,14 @@ def labels_named(name: str, loaders: Loaders) -> set[str]:
     return {row.label for row in named or loaders if named or name in row.aliases}
 
 # %% ../../nbs/cli/loader_names.ipynb #7ba85543
-@dataclass(eq=False)
-class Fetched(Rows):
+@dataclass(eq=False, repr=False)
+class Fetched(RowSet):
     "Rows that came under one name. They are their own label."
 
     loader: Loader | None = None  # None for tensors that passed no loader
+
+    def __repr__(self) -> str:
+        return "rows"  # a printed tensor shows its labels
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, ("some rows",)  # a script that pickles its weights must not pickle these

@@ -112,8 +112,8 @@ def row_findings(
     pairs.setdefault((everything, unscored), models == 1)
     for (rows, ran), is_certain in pairs.items():
         if rows and ran and (finding := shared_rows(list(rows), held_out(ran))):
-            verdict, reason = finding
-            yield verdict if is_certain else "unknown", f"{_names(ran)}: {reason} (by {_names(rows)})"
+            culprits = [each for each in rows if shared_rows([each], held_out(ran))] or rows
+            yield finding[0] if is_certain else "unknown", f"{_names(ran)} against {_names(culprits)}: {finding[1]}"
     for use in uses:
         if use.loose_at and use.loose in everything and (unscored or _rows_in(use.ran, held, True)):
             advice = "so its rows are not known. Draw training batches from a DataLoader"

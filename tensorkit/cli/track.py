@@ -227,16 +227,17 @@ def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
     )
     if certain := [reason for verdict, reason in shared_rows if verdict == "tainted"]:
         return "tainted", "\n".join(certain)
-    if not (loaders and models):
+    bare = [f"{name} seems to be a weight, and {label} reached it" for name, label in watcher.bare if label in held]
+    if not (loaders and (models or bare)):
         missing = "no model was trained" if loaders else "no DataLoader was used"
         return "unknown", f"{missing} in this process, so there is nothing to follow"
     if not named:
         return "listed", f"what reached each model {extent}. To check a loader, name it with --held-out"
-    doubts = [f"no batch was drawn from a loader named {name!r} {extent}" for name in named if not named[name]]
+    doubts = [reason for _, reason in shared_rows]
+    doubts += [f"no batch was drawn from a loader named {name!r} {extent}" for name in named if not named[name]]
     doubts += [loader.doubt for loader in loaders if loader.doubt and loader.label in held]
-    doubts += [f"{name} seems to be a weight, and {label} reached it" for name, label in watcher.bare if label in held]
+    doubts += bare
     doubts += filter(None, (_doubt_about(model, label, watcher.scope) for model in models for label in held))
-    doubts += [reason for _, reason in shared_rows]
     past = ". What loaded weights saw before this run is not known" if watcher.labeller.has_loaded else ""
     clean = f"{', '.join(held)} reached no model {extent}{past}"
     return ("unknown", "\n".join(doubts)) if doubts else ("clean", clean)

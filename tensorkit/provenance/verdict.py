@@ -244,7 +244,7 @@ def _places(entries: list[Entry]) -> str:
 
 def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) -> list[str]:
     "A reason for each way in which values left. `is_harmless`: none would count with `chosen=False`."
-    doubts = []
+    doubts = [site.op for site, _, _ in entries if site.kind == "rows"][-1:]  # the latest count
     if escapes := [entry for entry in entries if entry[0].kind == "escape"]:
         remedy = "" if is_harmless else _WRITE_FIRST
         if remedy and all(site.op in _GIVE_A_NUMBER for site, _, _ in escapes):
@@ -252,7 +252,6 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
         doubts.append(f"a value computed from it left torch:\n{_places(escapes)}{remedy}")
     if steering := dict.fromkeys(site.op for site, _, _ in entries if site.kind == "steering"):
         doubts.append(f"scores computed from it could steer the training, through:\n{_listed(list(steering))}")
-    doubts += dict.fromkeys(site.op for site, _, _ in entries if site.kind == "rows")
     if data := [entry for entry in entries if entry[0].kind.startswith("data")]:
         remedy = "" if is_harmless else "\nTurn that into tensors in the dataset or the collate_fn, or leave it out."
         doubts.append(f"a labelled dataset or loader gave out data that is not in tensors:\n{_places(data)}{remedy}")

@@ -24,7 +24,8 @@ from ..base.fingerprints import Array, scrambled
 from ..base.torch_internals import DATASET_HASH, overrides_off
 
 # %% ../../nbs/trainers/places.ipynb #66c6fc3f
-_serials, _counter = WeakIdKeyDictionary(), itertools.count(1)
+_serials = WeakIdKeyDictionary()
+_counter = itertools.count(1)
 
 
 def _serial(thing: Any) -> int:

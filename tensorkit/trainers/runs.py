@@ -31,7 +31,7 @@ from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings
 from ..provenance.verdict import PATIENCE, Check, ask_ranks, is_distributed
-from .fetching import Contents, RowListener, Rows, held_out, shared_rows
+from .fetching import Contents, RowListener, RowSet, held_out, shared_rows
 from .rows import excess, lost_column
 
 # %% ../../nbs/trainers/runs.ipynb #2daa2fcb
@@ -115,11 +115,11 @@ class RunRows(RowListener):
         self.forget()
 
     def forget(self) -> None:
-        self.rows: dict[Role, dict[Contents, Rows]] = {"train": {}, "evaluation": {}}
+        self.rows: dict[Role, dict[Contents, RowSet]] = {"train": {}, "evaluation": {}}
         self.stepped: set[Role] = set()
         self.scored_ids: set[Any] = set()
 
-    def rows_for(self, loader: DataLoader[Any], contents: Contents) -> Rows | None:
+    def rows_for(self, loader: DataLoader[Any], contents: Contents) -> RowSet | None:
         if self.run.scope not in open_scopes(TrackingMode) or (role := self.run.role_of(loader)) is None:
             return None
         if (
@@ -128,7 +128,7 @@ class RunRows(RowListener):
             and not covers(all_labels(holdings(self.run.model)), self.run.train)
         ):
             self.forget()
-        return self.rows[role].setdefault(contents, Rows(contents))
+        return self.rows[role].setdefault(contents, RowSet(contents))
 
 # %% ../../nbs/trainers/runs.ipynb #d5ec849c
 def _shared_ids(fetched: RunRows, labels: Labels, scored: int) -> str | None:

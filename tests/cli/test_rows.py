@@ -193,7 +193,10 @@ def test_a_case(track, name):
 
 
 def test_the_reason_counts_the_rows(track):
-    assert "val_loader: 6 of its 16 rows were also fetched" in track(usual("Subset(data, range(70))")).reason
+    assert (
+        "val_loader against train_loader: 6 of its 16 rows were also fetched"
+        in track(usual("Subset(data, range(70))")).reason
+    )
 
 
 TWINS = """
@@ -324,3 +327,38 @@ def test_random_programs(track, seeds):
         assert report.verdict != ("clean" if leaks else "tainted"), (seed, report.reason)
         honest += [] if leaks else [report.verdict]
     assert len(honest) > len(seeds) / 4 and honest.count("clean") >= 0.9 * len(honest)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("last", "name", "verdict"), [(64, "row", "clean"), (70, "row", "unknown"), (64, "row % 4", "clean")]
+)
+def test_two_datasets_that_augment_the_same_files(track, last, name, verdict, workers):
+    ending = f"""
+    class Folder(Files):
+        def __getitem__(self, row):
+            return torch.from_numpy(np.load(f"{{{name}}}.npy")) + torch.randn(4), y[row]
+
+    for row in range(80):
+        np.save(f"{{row}}.npy", x[row].numpy())
+    train_loader = DataLoader(Subset(Folder(), range({last})), 16, num_workers={workers})
+    val_loader = DataLoader(Subset(Folder(), range(64, 80)), 16)
+    train(train_loader)
+    score(val_loader)
+    """
+    assert track(ending).verdict == verdict
+
+
+def test_a_printed_score_stays_one_line(track, capsys):
+    track(usual("train_set", after="print(score(val_loader))"))
+    assert len(capsys.readouterr().out.splitlines()[0]) < 120
+
+
+def test_bare_weights_alone_are_named(track):
+    ending = """
+    w, val_loader = torch.zeros(4, 1, requires_grad=True), DataLoader(val_set, 8)
+    for a, b in val_loader:
+        (a @ w - b).sum().backward()
+        w.data -= w.grad
+    """
+    assert track(ending).reason == "w seems to be a weight, and val_loader reached it"

@@ -191,7 +191,8 @@ def test_rows_on_both_sides_and_a_new_model_for_each_fold(first, verdict, tmp_pa
 
     trainer.fit_loop.max_epochs = 2
     trainer.fit(Model(), DataLoader(rows[4:], 2), DataLoader(rows[:4], 2))
-    assert "the scores of fit" in run.check("evaluation").reason and "rows" not in run.check("evaluation").reason
+    assert run.check("evaluation").verdict == "unknown"  # the first fold's scores were there to be read
+    assert "training row" not in run.check("evaluation").reason
 
 
 def test_batches_from_no_loader_earn_nothing(tmp_path):

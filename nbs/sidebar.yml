@@ -56,6 +56,7 @@ website:
               - base/reports.ipynb
               - base/optional.ipynb
               - base/run_script.ipynb
+              - base/notebook_shell.ipynb
               - base/isolation.ipynb
               - base/scratch.ipynb
               - base/overlay.ipynb

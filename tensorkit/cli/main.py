@@ -92,7 +92,7 @@ def _catching_errors(options: argparse.Namespace, work: Callable[[], int]) -> in
     "The exit status that `work` gives. If it raises, print one line and give the status for that."
     try:
         return work()
-    except (OSError, ValueError, RuntimeError) as error:  # the last has the traceback of an audited script
+    except (OSError, ValueError, ImportError, RuntimeError) as error:  # the last has an audited script's traceback
         print(f"tensorkit {options.command}: {_one_line(error)}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:

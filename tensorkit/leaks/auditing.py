@@ -23,8 +23,9 @@ def audit_script(
     """Run a script or a notebook several times, and find out whether its models learn from rows that it scores them on.
 
     The file runs as it is, in other processes, and what it writes is discarded. Raises `RuntimeError` with the
-    script's own traceback if it fails on its real data, and `OSError` if it cannot be read or the temporary folder is
-    full. Raises `ValueError` if a notebook is not one, or if the working folder must be copied and is too large.
+    script's own traceback if it fails before it scores a model, and `OSError` if it cannot be read or the temporary
+    folder is full. Raises `ValueError` if a notebook is not one, or if the working folder must be copied and is too
+    large. A notebook needs IPython, and raises `ModuleNotFoundError` without it.
 
     Example:
         from pathlib import Path

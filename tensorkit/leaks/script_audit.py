@@ -263,12 +263,14 @@ class ScriptAudit(Audit, RunReport):
     first_line: ScriptLine | None = None
     held_out: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    exported = (*Audit.exported, "first_line", "held_out", "skipped")
+    error: str | None = None  # the traceback, if the script raised after a model was scored
+    exported = (*Audit.exported, "first_line", "held_out", "skipped", "error")
 
     def details(self) -> str:
         lines = [f"first seen in {self.first_line}\n    {self.first_line.text}"] if self.first_line else []
         lines += [f"held out: {text}" for text in self.held_out]
         lines += [f"skipped: {text}" for text in self.skipped]
+        lines += [f"the script did not finish:\n{self.error.rstrip()}"] if self.error else []
         return "".join(f"\n{line}" for line in lines)
 
 # %% ../../nbs/leaks/script_audit.ipynb #40ba2c0a
@@ -310,11 +312,15 @@ def judge_script(program: Program, args: list[str]) -> ScriptAudit:
     server, job, start = Server(program, args), Job(program, args), time.monotonic()
     with server:
         first = server.run(job)
-        if first.error is not None:
+        if first.error is not None and not first.scorings:
             raise RuntimeError(f"{program.path.name} fails on its real data:\n{first.error.rstrip()}")
         job.seconds = SPARE_SECONDS + MOST_SLOWDOWN * (time.monotonic() - start)
+        server.progress.most = MOST_TRIALS + 2
         report = _judge_record(server, job, first)
-    report.skipped, report.discarded = program.skipped, first.discarded
+    report.skipped, report.discarded, report.error = first.skipped, first.discarded, first.error
+    if first.error is not None and report.verdict != "violated":
+        report.verdict = "inconclusive"
+        report.reason = f"the script did not finish, so mend its error and audit again. Until then: {report.reason}"
     return report
 
 

@@ -172,6 +172,7 @@ class RunRecord:
     has_changed: bool = True
     error: str | None = None  # a traceback
     discarded: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
 # %% ../../nbs/leaks/script_hooks.ipynb #ef2686e2
 _watch: list["ScriptWatch"] = []  # the one that is open, for the patches to find
@@ -297,6 +298,7 @@ def run_job(scratch: Scratch) -> None:
         if os.getpid() == process:  # and not a worker that the script has forked
             sys.settrace(None)
             record = replace(watch.record(), error=error, discarded=[] if job.wanted else scratch.discarded())
+            record.skipped = job.program.skipped
             (scratch.folder / "half a record").write_bytes(pickle.dumps(record))
             (scratch.folder / "half a record").rename(scratch.folder / "record")
             os._exit(0)

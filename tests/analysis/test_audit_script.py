@@ -380,7 +380,7 @@ def test_a_notebook_leaves_every_file_as_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "..")
     r = audit_script(tmp_path / "a study.ipynb")
     assert (r.verdict, r.first_line.cell, r.first_line.lineno) == ("violated", 3, 4) and "cell 3:4" in str(r)
-    assert r.skipped == ["%matplotlib inline", "!touch from_the_shell"] and files() == before
+    assert r.skipped == ["!touch from_the_shell"] and files() == before
 
 
 def test_bad_input():

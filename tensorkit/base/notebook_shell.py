@@ -89,7 +89,8 @@ class NotebookShell(InteractiveShell):
 
     def transform_cell(self, raw_cell: str) -> str:
         empty, source = keeping_lines(raw_cell)
-        return "\n" * (self.compile.lines_above + empty) + str(super().transform_cell(source))
+        code: str = super().transform_cell(source)  # type: ignore[no-untyped-call]
+        return "\n" * (self.compile.lines_above + empty) + code
 
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if magic_name in _INSTALLERS:
@@ -103,7 +104,7 @@ class NotebookShell(InteractiveShell):
             return self.skip(f"%%{magic_name} {line}")
         caller = sys._getframe(1)
         with self.compile.at(caller.f_code.co_filename, caller.f_lineno):
-            return super().run_cell_magic(magic_name, _once(magic_name, line), cell)
+            return super().run_cell_magic(magic_name, _once(magic_name, line), cell)  # type: ignore[no-untyped-call]
 
     def skip(self, text: str) -> None:
         if (text := text.strip()) not in self.skipped:
@@ -118,7 +119,7 @@ class NotebookShell(InteractiveShell):
         return SList() if split else ""
 
     def run_cell(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().run_cell(*args, **kwargs)
+        result = super().run_cell(*args, **kwargs)  # type: ignore[no-untyped-call]
         result.raise_error()
         return result
 
@@ -127,7 +128,7 @@ class NotebookShell(InteractiveShell):
         if not isinstance(exc_tuple, tuple) and (error := sys.exc_info()[1]) is not None:
             raise error
 
-    showsyntaxerror = showindentationerror = showtraceback
+    showsyntaxerror = showindentationerror = showtraceback  # type: ignore[assignment]
 
     def ask_exit(self) -> None:
         sys.exit()
@@ -148,7 +149,7 @@ def run_notebook(program: Program, main: ModuleType) -> None:
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"display_page": True})
     with tempfile.TemporaryDirectory() as profile:
         InteractiveShell.clear_instance()
-        shell = NotebookShell.instance(
+        shell: Any = NotebookShell.instance(
             config=config, ipython_dir=profile, user_module=main, compiler_class=CellCompiler
         )
         shell.skipped = program.skipped

@@ -156,6 +156,7 @@ class Countdown(Progress):
     "A `Progress` that a thread redraws, for work that is done in other processes."
 
     most = 0  # the steps that there may be in all
+    stepped: float  # when the present step began
 
     def step(self) -> None:
         now = time.monotonic()
@@ -164,7 +165,8 @@ class Countdown(Progress):
     def _show(self, end: str) -> None:
         now = time.monotonic()
         left = (self.most - self.done) * self.pace - (now - self.stepped)
-        text = f"{self.name}: {self.done} {self.unit} in {now - self.start:.0f} s"
+        unit = self.unit.removesuffix("s") if self.done == 1 else self.unit
+        text = f"{self.name}: {self.done} {unit} in {now - self.start:.0f} s"
         text += f", up to about {left:.0f} s left" if left >= 1 and not end else ""
         print(f"\r{text:{self.shown}}", end=end, file=sys.stderr, flush=True)  # spaces cover a longer line
         self.shown = len(text)

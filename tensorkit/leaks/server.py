@@ -35,7 +35,7 @@ from .script_hooks import Job, RunRecord, run_job
 def _as_python(cell: str) -> str:
     from IPython.core.inputtransformer2 import TransformerManager
 
-    return str(TransformerManager().transform_cell(cell))
+    return str(TransformerManager().transform_cell(cell))  # type: ignore[no-untyped-call]
 
 
 def installed_imports(program: Program) -> list[str]:

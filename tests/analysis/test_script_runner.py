@@ -161,4 +161,4 @@ assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ
 @pytest.mark.slow
 def test_progress_is_shown_during_the_first_run(capsys):
     audit_script(script("import time\ntime.sleep(4)\n" + LOAD + LEAK + SCORE))
-    assert re.search(r"(?s)audit: 0 runs in \d+ s.*1 runs in \d+ s, up to about \d+ s left", capsys.readouterr().err)
+    assert re.search(r"(?s)audit: 0 runs in \d+ s.*1 run in \d+ s, up to about \d+ s left", capsys.readouterr().err)

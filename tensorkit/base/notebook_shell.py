@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,6 @@ from IPython.utils.text import SList
 from traitlets.config import Config
 
 from .reports import printable
-from .run_script import Program, read_program
 
 # %% ../../nbs/base/notebook_shell.ipynb #2f2ffaf5
 class CellCompiler(CachingCompiler):
@@ -68,12 +67,13 @@ def _once(magic_name: str, line: str) -> str:
 
 
 class NotebookShell(InteractiveShell):
-    "Runs the cells of a `Program`."
+    "Runs the pieces of a `Program`."
 
     compile: CellCompiler
     skipped: list[str]
+    read: Callable[[str], Any]
 
-    def run_cells(self, program: Program) -> None:
+    def run_cells(self, program: Any) -> None:
         for name, piece in program.pieces.items():
             source = os.fsdecode(piece)
             linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
@@ -85,7 +85,7 @@ class NotebookShell(InteractiveShell):
 
     def safe_execfile_ipy(self, fname: Any, *_: Any, **__: Any) -> None:
         "`%run` of another notebook."
-        self.run_cells(read_program(fname))
+        self.run_cells(self.read(fname))
 
     def transform_cell(self, raw_cell: str) -> str:
         empty, source = keeping_lines(raw_cell)
@@ -144,15 +144,15 @@ class NotebookShell(InteractiveShell):
         "IPython would put the packages of `$VIRTUAL_ENV` before those of this Python."
 
 # %% ../../nbs/base/notebook_shell.ipynb #1d6aa666
-def run_notebook(program: Program, main: ModuleType) -> None:
-    "Run all cells in `main`, and raise the first error. Shell lines are added to `program.skipped`."
+def run_notebook(program: Any, main: ModuleType, read: Callable[[str], Any]) -> None:
+    "Run a `Program` in `main`, and add its shell lines to its `skipped`. `read` makes one of a notebook for `%run`."
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"display_page": True})
     with tempfile.TemporaryDirectory() as profile:
         InteractiveShell.clear_instance()
         shell: Any = NotebookShell.instance(
             config=config, ipython_dir=profile, user_module=main, compiler_class=CellCompiler
         )
-        shell.skipped = program.skipped
+        shell.skipped, shell.read = program.skipped, read
         shell.display_formatter.active_types = ["text/plain"]
         shell.display_formatter.ipython_display_formatter.enabled = False
         shell.run_cells(program)

@@ -73,7 +73,7 @@ def exec_program(program: Program, args: Sequence[str]) -> None:
             from tensorkit.base.notebook_shell import run_notebook
 
             os.chdir(program.path.parent)
-            run_notebook(program, main)
+            run_notebook(program, main, read_program)
         else:
             ((name, source),) = program.pieces.items()
             main.__file__ = str(program.path)

@@ -133,6 +133,7 @@ website:
               - leaks/trials.ipynb
               - leaks/function_audit.ipynb
               - leaks/script_hooks.ipynb
+              - leaks/evidence.ipynb
               - leaks/fit_log.ipynb
               - leaks/server.ipynb
               - leaks/script_audit.ipynb

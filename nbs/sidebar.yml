@@ -134,6 +134,7 @@ website:
               - leaks/function_audit.ipynb
               - leaks/script_hooks.ipynb
               - leaks/fit_log.ipynb
+              - leaks/choices.ipynb
               - leaks/server.ipynb
               - leaks/script_audit.ipynb
               - graph/trace.ipynb

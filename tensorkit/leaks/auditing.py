@@ -13,7 +13,7 @@ from typing import Any
 from ..base.run_script import read_program
 from .function_audit import Audit, FunctionTrials, judge
 from .script_audit import ScriptAudit, judge_script
-from .tables import Data, group_column, held_out_mask, shared_groups, shared_rows
+from .tables import Data, contents_of, group_column, held_out_mask, repeated_rows, shared_groups
 
 # %% ../../nbs/leaks/auditing.ipynb #e1f60b10
 def audit_script(
@@ -66,4 +66,8 @@ def audit(
     trials = FunctionTrials(fit, table, mask, group_column(groups, table))
     with trials.session():
         verdict, reason, leak = judge(trials)
-    return Audit(verdict, reason, shared_rows(table, mask), on_both_sides, trials, leak)
+    keys, sample = contents_of(table)
+    is_repeat, doubt = repeated_rows(keys[mask], keys[~mask], sample)
+    if doubt and verdict == "not_observed":
+        verdict, reason = "inconclusive", doubt
+    return Audit(verdict, reason, trials.held[is_repeat].tolist(), on_both_sides, trials, leak)

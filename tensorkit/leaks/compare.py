@@ -28,7 +28,7 @@ from ..base.containers import contents
 from ..base.frames import is_installed, is_users
 from ..experiments.comparison import FLOAT32_EPS, movement, widened
 from ..experiments.copies import copy_tensor, same_random_state
-from .row_ids import Lineage, cell_keys, cells_of, is_frame, row_count, tables_in
+from .row_ids import Lineage, cell_keys, cells_of, is_frame, row_count, tables_in, width_of
 from .tables import as_part, keys_of
 from .tracing import ReturnHook, arguments_of
 
@@ -44,14 +44,21 @@ class MethodCall(NamedTuple):
     others: list[Any]  # any further tables, such as an `eval_set`
 
 
+def _as_table(x: Any) -> Any:
+    "A short list is no table elsewhere, but in `predict([row])` it is one."
+    with suppress(Exception):
+        return np.array(x, object) if type(x) is list and not row_count(x) else x
+    return x
+
+
 def method_call(frame: FrameType) -> MethodCall | None:
     "The call that `frame` begins, if it is of that kind."
     arguments = arguments_of(frame)
     weights = arguments.pop("sample_weight", None)
     owner, x, y, *rest = *arguments.values(), None, None, None
-    if "self" not in arguments or not row_count(x):
+    if "self" not in arguments or not row_count(x := _as_table(x)):
         return None
-    others = [table for table in tables_in(rest, depth=4) if row_count(table) != row_count(x)]
+    others = [table for table in tables_in(rest) if row_count(table) != row_count(x) or width_of(table) == width_of(x)]
     y, weights = (table if row_count(table) == row_count(x) else None for table in (y, weights))
     return MethodCall(owner, x, y, weights, others)
 

@@ -27,8 +27,8 @@ from ..base.containers import tensors_in
 from ..base.frames import Line, is_users, users_lines
 from ..base.optional import is_instance
 from .compare import MethodCall, Snapshot, answers_of, method_call, settings_of
-from .row_ids import Lineage, Rows, cell_keys, cells_of, row_count, tables_in
-from .tables import Array
+from .row_ids import LARGEST_BATCH, Lineage, Rows, cell_keys, cells_of, distinct, row_count, tables_in
+from .tables import Array, are_among
 from .tracing import ReturnHook, arguments_of
 
 # %% ../../nbs/leaks/fit_log.ipynb #24601e97
@@ -62,7 +62,7 @@ class Scoring:
 def known_ids(rows: Rows | None, part: Any = slice(None)) -> Array:
     "The distinct ids of the rows in this part of a table, as far as they are known."
     ids = np.zeros(0, int) if rows is None or rows.ids is None else rows.ids[part]
-    return np.unique(ids[ids >= 0])
+    return distinct(ids[ids >= 0])
 
 # %% ../../nbs/leaks/fit_log.ipynb #d4224ec7
 class EventLog:
@@ -109,14 +109,20 @@ def note_scoring(log: EventLog, fit: Fitting, lines: Lines, rows: Rows | None, v
     if last is None or last.fit is not fit or last.key[0] != lines:
         log.scorings.append(Scoring(log.key(lines, "score"), fit, ids, rows.grown_at if rows else None))
         log.note(log.scorings[-1].key, values())
-    elif (fit.key[1] == "train" or len(ids) < SMALLEST_SET) and _is_seen(ids, fit) == _is_seen(last.ids, fit):
-        last.ids = np.union1d(last.ids, ids)
+    elif (fit.key[1] == "train" or len(ids) < SMALLEST_SET) and _is_alike(ids, last):
+        last.ids = distinct(last.ids, ids)
     elif len(ids):
         log.scorings.append(replace(last, ids=ids, grown_at=rows.grown_at if rows else None))
 
 
+def _is_alike(ids: Array, last: Scoring) -> bool:
+    "Whether the model has seen both or neither. Rows that are unknown go with any."
+    some = last.ids[:: max(1, len(last.ids) // LARGEST_BATCH)]  # this runs for every row or batch
+    return not (len(ids) and len(some)) or _is_seen(ids, last.fit) == _is_seen(some, last.fit)
+
+
 def _is_seen(ids: Array, fit: Fitting) -> bool:
-    return bool(np.isin(ids, fit.ids).all())
+    return bool(are_among(ids, fit.ids).all())
 
 # %% ../../nbs/leaks/fit_log.ipynb #c310364d
 def _keys(table: Any) -> Array:
@@ -150,6 +156,11 @@ def _new_fit(log: EventLog, lines: Lines, call: MethodCall, part: Any = slice(No
 FITS, SCORES = "fit|partial_fit|fit_transform", "predict|predict_proba|predict_log_proba|decision_function|score"
 
 
+def _callers(frame: FrameType) -> Lines:
+    "The user's lines that led to a call, without the method itself, which may be the user's too."
+    return users_lines(frame.f_back or frame)
+
+
 def busy_during(log: EventLog, frame: FrameType, then: Callable[[], None] = lambda: None) -> ReturnHook:
     "Log nothing until this call returns, if it is a library's, and then call `then`."
     is_library = not is_users(frame)
@@ -170,10 +181,10 @@ def on_fit(log: EventLog, frame: FrameType) -> ReturnHook | None:
         return None
     if frame.f_code.co_name == "fit_transform" or not hasattr(type(call.owner), "predict"):
         return busy_during(log, frame)
-    lines, earlier = users_lines(frame), log.models.get((id(call.owner), type(call.owner)))
+    lines, earlier = _callers(frame), log.models.get((id(call.owner), type(call.owner)))
     fit = _new_fit(log, lines, call)
     if frame.f_code.co_name == "partial_fit" and earlier is not None:
-        fit.ids = np.union1d(fit.ids, earlier.ids)
+        fit.ids = distinct(fit.ids, earlier.ids)
     log.register(call.owner, fit)
     values = {**given_values(call), "the settings": repr(settings_of(call.owner))}
     if not call.others:
@@ -187,7 +198,7 @@ def on_fit(log: EventLog, frame: FrameType) -> ReturnHook | None:
 def on_score(log: EventLog, frame: FrameType) -> ReturnHook | None:
     if log.busy or (call := method_call(frame)) is None or (fit := log.fit_of(call.owner)) is None:
         return None
-    note_scoring(log, fit, users_lines(frame), log.rows(call.x), lambda: {"the model": repr(fit.key)})
+    note_scoring(log, fit, _callers(frame), log.rows(call.x), lambda: {"the model": repr(fit.key)})
     return busy_during(log, frame)
 
 # %% ../../nbs/leaks/fit_log.ipynb #24a97e17
@@ -267,8 +278,7 @@ def _note_training(log: EventLog, call: Forward) -> None:
     fit = replace(last)
     if call.rows is not None and call.rows.ids is not None:
         ids = known_ids(call.rows)
-        is_known = len(fit.ids) and (fit.ids[fit.ids.searchsorted(ids) % len(fit.ids)] == ids).all()
-        fit.ids = fit.ids if is_known else np.union1d(fit.ids, ids)
+        fit.ids = fit.ids if _is_seen(ids, fit) else distinct(fit.ids, ids)
         fit.grown_at = fit.grown_at or call.rows.grown_at
         fit.ancestors |= call.rows.ancestors
     log.register(call.module, fit)
@@ -290,11 +300,18 @@ class TrainingLoops:
             return None
         if any(call.has_gradient for call in self.waiting):
             self.log_waiting()
-        batch = next(iter(tables_in(arguments[:4], depth=3)), None)
+        batch = next((table for argument in arguments for table in tables_in(argument)), None)
         weights = _weights(module) if torch.is_grad_enabled() else None
-        self.waiting.append(call := Forward(module, users_lines(frame), self.log.rows(batch), weights))
+        self.waiting.append(call := Forward(module, _callers(frame), self.rows(batch), weights))
         self.is_inside = True
         return partial(self.returned, call)
+
+    def rows(self, batch: Any) -> Rows | None:
+        "A module may be given one row, without the dimension of the batch."
+        rows = self.log.rows(batch)
+        if isinstance(batch, torch.Tensor) and (rows is None or rows.ids is None):
+            return self.log.rows(batch[None])
+        return rows
 
     def returned(self, call: Forward, result: Any) -> None:
         self.is_inside = False

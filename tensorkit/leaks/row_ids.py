@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['LONGEST_SPLIT', 'LARGEST_CONTAINER', 'WIDE_FRAME', 'ABSENT', 'UNSURE', 'Names', 'Pairs', 'ROWS_TRIED',
            'COLUMNS_TRIED', 'PARTNERS_TRIED', 'LEAST_MATCHING', 'STILL_MATCHING', 'FEW_ROWS', 'MOST_JOINED',
-           'SMALLEST_PART', 'LEAST_KNOWN', 'LEAST_GROWTH', 'SWEEP_EVERY', 'LARGEST_BATCH', 'is_frame', 'is_sparse',
-           'row_count', 'tables_in', 'cells_of', 'cell_keys', 'Lookup', 'shared_columns', 'shuffled_columns',
-           'width_of', 'stamp_of', 'Rows', 'has_enough_ids', 'surplus_rows', 'note_parents', 'Lineage']
+           'SMALLEST_PART', 'LEAST_KNOWN', 'LEAST_GROWTH', 'SWEEP_EVERY', 'MOST_NEW', 'LARGEST_BATCH', 'is_frame',
+           'is_sparse', 'row_count', 'is_container', 'tables_in', 'cells_of', 'cell_keys', 'Lookup', 'distinct',
+           'shared_columns', 'shuffled_columns', 'width_of', 'stamp_of', 'Rows', 'has_enough_ids', 'surplus_rows',
+           'note_parents', 'Lineage']
 
 # %% ../../nbs/leaks/row_ids.ipynb #a66fc838
 import math
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.containers import contents
+from ..base.containers import parts_of, walk
 from ..base.frames import Line
 from ..base.optional import is_instance
 from ..experiments.comparison import widened
@@ -31,7 +32,7 @@ from .tables import Array, is_dense_tensor
 
 # %% ../../nbs/leaks/row_ids.ipynb #8f8221f3
 LONGEST_SPLIT = 8  # `train_test_split` gives this long a list for four arrays; a longer one is data
-LARGEST_CONTAINER = 12  # items: room for features and targets in several parts, and cheap to search at each call
+LARGEST_CONTAINER = 1000  # items: more are samples or a vocabulary, and too slow to search at each call
 
 
 def is_frame(value: Any) -> bool:
@@ -53,13 +54,14 @@ def row_count(value: Any) -> int:
     return int(value.shape[0]) if has_rows and value.shape and all(value.shape[1:]) else 0
 
 
-def tables_in(value: Any, depth: int = 2) -> list[Any]:
-    "`value` if it is a table, or else those in it if it is a small container."
-    if row_count(value):
-        return [value]
-    if depth and isinstance(value, (tuple, list, dict)) and len(value) <= LARGEST_CONTAINER:
-        return [table for _, item in contents(value) or () for table in tables_in(item, depth - 1)]
-    return []
+def is_container(value: Any) -> bool:
+    return isinstance(value, (tuple, list, dict)) and len(value) <= LARGEST_CONTAINER
+
+
+def tables_in(value: Any) -> list[Any]:
+    "`value` if it is a table, or else those in it, at any depth."
+    found = walk(value, lambda item: parts_of(item) if is_container(item) and not row_count(item) else ())
+    return list(filter(row_count, (*found.tensors.values(), *found.objects.values())))
 
 # %% ../../nbs/leaks/row_ids.ipynb #25a97b90
 WIDE_FRAME = 50  # columns: from here on, converting a frame of numbers whole saves many calls
@@ -117,6 +119,12 @@ class Lookup:
         ids = self.ids[last]
         is_sure = self.ids[np.minimum(first, last)] == ids
         return np.where(first > last, ABSENT, np.where(is_sure, ids, UNSURE))
+
+# %% ../../nbs/leaks/row_ids.ipynb #47777bf6
+def distinct(*parts: Array) -> Array:
+    "The ids that are in any of the parts, sorted."
+    ids = np.sort(np.concatenate(parts), kind="stable" if len(parts) > 1 else None)  # which merges sorted parts
+    return ids[np.diff(ids, prepend=ids[:1] - 1) != 0]
 
 # %% ../../nbs/leaks/row_ids.ipynb #8433c10a
 Names = list[Any] | None
@@ -307,9 +315,9 @@ def _by_values(new: Rows, parents: Sequence[Rows]) -> Array | None:
     found = [ids for old in parents if (ids := _looked_up(new, old)) is not None]
     if not found:
         return None
-    best, *others = sorted(found, key=lambda ids: -len(np.unique(ids)))
+    best, *others = sorted(found, key=lambda ids: -len(distinct(ids)))
     for ids in others:
-        if (best == ABSENT).any() and len(np.unique(ids)) > (ids >= 0).sum() / 2:  # not a table that was merged in
+        if (best == ABSENT).any() and len(distinct(ids)) > (ids >= 0).sum() / 2:  # not a table that was merged in
             best = np.where(best == ABSENT, ids, np.where((ids == ABSENT) | (ids == best), best, UNSURE))
     return best
 
@@ -317,7 +325,7 @@ def _by_values(new: Rows, parents: Sequence[Rows]) -> Array | None:
 def _by_length(new: Rows, parents: Sequence[Rows], pickers: Sequence[Any]) -> Array | None:
     options = []
     for old in parents:
-        picks = [each for each in _picks(old, pickers, new.length) if len(np.unique(each)) == new.length]
+        picks = [each for each in _picks(old, pickers, new.length) if len(distinct(each)) == new.length]
         options += [(old, positions) for positions in picks or [np.arange(old.length)] if len(positions) == new.length]
     if not options:
         return None
@@ -350,9 +358,13 @@ def surplus_rows(ids: Array) -> Array:
     return is_surplus | (ids == ABSENT)  # type: ignore[no-any-return]
 
 
+def _surplus(ids: Array) -> int:
+    return int((ids != UNSURE).sum()) - len(distinct(ids[ids >= 0]))
+
+
 def _has_grown(ids: Array, parents: Sequence[Rows]) -> bool:
-    inherited = sum(surplus_rows(old.known).sum() for old in parents)
-    return bool(surplus_rows(ids).sum() > inherited + len(ids) * LEAST_GROWTH)
+    excess = _surplus(ids) - len(ids) * LEAST_GROWTH
+    return excess > 0 and excess > sum(_surplus(old.known) for old in parents)
 
 
 def note_parents(new: Rows, parents: Sequence[Rows], line: Line | None) -> None:
@@ -367,7 +379,19 @@ def note_parents(new: Rows, parents: Sequence[Rows], line: Line | None) -> None:
 
 # %% ../../nbs/leaks/row_ids.ipynb #a2a313fd
 SWEEP_EVERY = 32  # tables: dead ones are dropped now and then, since each sweep reads them all
+MOST_NEW = 12  # tables in a container: more that are unknown are weights or results, and not parts of the data
 LARGEST_BATCH = 256  # rows: shorter tables are likely to be other batches, and are searched last
+
+
+def _holding_all(new: Rows, tables: Sequence[Rows]) -> tuple[Array, list[Rows]] | None:
+    "The ids from a table that has every row of `new`. If rows have twins there, one with fewer twins is better."
+    found = []
+    for old in tables:
+        if ABSENT not in (ids := old.lookup(new.keys)) and has_enough_ids(ids):
+            found.append((ids, [old]))
+            if UNSURE not in ids or new.length < FEW_ROWS:
+                break
+    return min(found, key=lambda each: (each[0] == UNSURE).sum(), default=None)
 
 
 class Lineage:
@@ -390,13 +414,15 @@ class Lineage:
         rows.ids = ids
         return rows
 
+    def are_worth_following(self, tables: Sequence[Any]) -> bool:
+        return len(tables) <= MOST_NEW or all((rows := self.get(each)) and rows.ids is not None for each in tables)
+
     def _anywhere(self, new: Rows) -> tuple[Array | None, list[Rows]]:
         "The ids of a table that its parents do not explain, and the tables that gave them."
         alive = [old for old in self.tables.values() if old.ids is not None and old.value is not None][::-1]
         as_wide = [old for old in alive if old.width == new.width > 1]
-        for old in sorted(as_wide, key=lambda old: old.length < LARGEST_BATCH):
-            if (ids := old.lookup(new.keys)).min() != ABSENT and has_enough_ids(ids):
-                return ids, [old]
+        if found := _holding_all(new, sorted(as_wide, key=lambda old: old.length < LARGEST_BATCH)):
+            return found
         for old in sorted(alive, key=lambda old: old.length) if new.width > 1 else ():
             if (windows := _as_windows(new, old)) is not None:
                 return windows, [old]

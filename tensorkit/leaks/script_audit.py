@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['NEXT_TO_NONE', 'NEARLY_ALL', 'Wanted', 'FEWEST_COPIES', 'WHOLE_SET', 'LARGER_FIT', 'FEW_TARGETS', 'MOST_TRIALS',
            'MOST_SETS', 'SPARE_SECONDS', 'MOST_SLOWDOWN', 'HeldOutSet', 'holds_out', 'origin_of', 'held_out_sets',
-           'positions_in', 'rows_to_change', 'wanted_for', 'copied_across', 'is_trained_on_test', 'ScriptTrials',
-           'ScriptLine', 'ScriptAudit', 'judge_script']
+           'positions_in', 'rows_to_change', 'wanted_for', 'copied_across', 'repeats_in', 'is_trained_on_test',
+           'ScriptTrials', 'choice_by', 'ScriptLine', 'ScriptAudit', 'judge_script']
 
 # %% ../../nbs/leaks/script_audit.ipynb #4b1eb86f
 import linecache
@@ -22,13 +22,15 @@ import numpy as np
 from ..base.frames import Line
 from ..base.reports import RunReport
 from ..base.run_script import Program
+from .choices import choices_in, is_swayed
 from .compare import Snapshot
 from .fit_log import Fitting, Key, Scoring
 from .function_audit import LONGEST_ERROR, Audit, earliest_line, later_ways
 from .perturb import NOISY, RELABELLED, WAYS, Trial
+from .row_ids import distinct
 from .script_hooks import DataSource, Job, RunRecord
 from .server import Server
-from .tables import Array
+from .tables import Array, repeated_rows
 from .tracing import Sightings, Variable
 from .trials import Outcome, Ruling, TrialRun, Trials, count_lacking, decide
 
@@ -52,6 +54,10 @@ def _count(ids: Array, others: Array) -> int:
     return int(np.isin(ids, others).sum())
 
 
+def _without(ids: Array, others: Array) -> Array:
+    return np.setdiff1d(ids, others, assume_unique=True)
+
+
 def holds_out(scoring: Scoring) -> bool:
     is_known = bool(len(scoring.ids) and len(scoring.fit.ids))
     return is_known and _count(scoring.ids, scoring.fit.ids) <= NEXT_TO_NONE * len(scoring.ids)
@@ -60,11 +66,11 @@ def holds_out(scoring: Scoring) -> bool:
 def _all_sets(scorings: Sequence[Scoring]) -> list[HeldOutSet]:
     found: list[HeldOutSet] = []
     for scoring in filter(holds_out, scorings):
-        held, trained = np.setdiff1d(scoring.ids, scoring.fit.ids), scoring.fit.ids
+        held, trained = _without(scoring.ids, scoring.fit.ids), scoring.fit.ids
         for each in found:
             is_same_training = _count(each.first.fit.ids, trained) >= NEARLY_ALL * len(each.first.fit.ids)
             if is_same_training or _count(held, each.held) >= NEARLY_ALL * len(held):
-                held = np.setdiff1d(held, each.held)
+                held = _without(held, each.held)
             if each.first.key[0] == scoring.key[0] and _count(each.held, trained):
                 each.is_fold, held = True, held[:0]
             if not len(held):
@@ -112,24 +118,24 @@ def _is_paired(other: DataSource, own: DataSource, fit: Fitting) -> bool:
     targets, trained = positions_in(fit.targets, other), positions_in(fit.ids, own)
     if len(targets) or len(trained):
         return bool(len(targets)) and _count(targets, trained) >= NEARLY_ALL * len(targets)
-    return bool(len(np.setdiff1d(fit.targets, fit.ids))) and len(other.columns) == 1
+    return bool(len(_without(fit.targets, fit.ids))) and len(other.columns) == 1
 
 
 def rows_to_change(held_set: HeldOutSet, origins: Sequence[DataSource]) -> tuple[Array, Array]:
     "The ids that surely belong to the held-out rows, and those that may."
     fit, sure, guessed = held_set.first.fit, held_set.held, held_set.held[:0]
-    features = np.union1d(held_set.held, fit.ids)
+    features = distinct(held_set.held, fit.ids)
     others = [each for each in origins if not len(positions_in(features, each))]
     for own in (each for each in origins if len(positions_in(held_set.held, each))):
         for other in others:
             if other.length == own.length:
                 ids = other.first_id + positions_in(held_set.held, own)
-                guessed = np.union1d(guessed, ids)
-                sure = np.union1d(sure, ids) if _is_paired(other, own, fit) else sure
+                guessed = distinct(guessed, ids)
+                sure = distinct(sure, ids) if _is_paired(other, own, fit) else sure
             elif other.key is not None and other.key == own.key:
-                guessed = np.union1d(guessed, other.first_id + np.arange(other.length))
-    sure = np.union1d(held_set.held, np.setdiff1d(sure, fit.targets))
-    return sure, np.setdiff1d(guessed, np.union1d(sure, fit.targets))
+                guessed = distinct(guessed, other.first_id + np.arange(other.length))
+    sure = distinct(held_set.held, _without(sure, fit.targets))
+    return sure, _without(guessed, distinct(sure, fit.targets))
 
 # %% ../../nbs/leaks/script_audit.ipynb #1ed00175
 Wanted = dict[Key, tuple[str, ...]]
@@ -155,10 +161,29 @@ WHOLE_SET = 0.98  # with so much in common, the model was scored on its own trai
 
 def copied_across(scoring: Scoring) -> Array:
     "The ids of the rows that were scored, and whose copies were trained on."
-    shared = np.intersect1d(scoring.ids, scoring.fit.ids)
+    shared = np.intersect1d(scoring.ids, scoring.fit.ids, assume_unique=True)
     has_grown = scoring.grown_at is not None and scoring.grown_at == scoring.fit.grown_at
     is_split = FEWEST_COPIES <= len(shared) < WHOLE_SET * min(len(scoring.ids), len(scoring.fit.ids))
     return shared if has_grown and is_split and scoring.kind != "search" else shared[:0]
+
+# %% ../../nbs/leaks/script_audit.ipynb #9b52dcbc
+def _keys_of(ids: Array, origins: Sequence[DataSource]) -> Array:
+    keys = np.zeros(len(ids), np.uint64)
+    for origin in origins:
+        if origin.contents is not None:
+            first = ids.searchsorted(origin.first_id)
+            own = origin.contents.keys[positions_in(ids, origin)]
+            keys[first : first + len(own)] = own
+    return keys
+
+
+def repeats_in(held_set: HeldOutSet, origins: Sequence[DataSource]) -> tuple[list[int], str | None]:
+    "The positions of the held-out rows that were read with the same values as a training row, and the doubt."
+    held, trained = held_set.held, held_set.first.fit.ids
+    contents = origin_of(trained, origins).contents
+    assert contents is not None
+    is_repeat, doubt = repeated_rows(_keys_of(held, origins), _keys_of(trained, origins), contents.sample)
+    return positions_in(held[is_repeat], origin_of(held, origins)).tolist(), doubt
 
 # %% ../../nbs/leaks/script_audit.ipynb #c78652b0
 LARGER_FIT = 1.2  # times the test part: a fit on little more than that part uses it as its training set
@@ -235,6 +260,23 @@ def _doubt(before: Snapshot, after: Snapshot, paths: list[str]) -> str | None:
         return f"a few of {targets[0]} depend on held-out rows, as a target that looks ahead does"
     return None
 
+# %% ../../nbs/leaks/script_audit.ipynb #172d35cd
+def choice_by(held_set: HeldOutSet, trials: ScriptTrials, first: RunRecord) -> Ruling | None:
+    "The doubt, if the script ranks scores that depend on these rows."
+
+    def swayed(keys: list[Key], trial: Trial | None) -> list[Key]:
+        values = trials.server.run(replace(trials.job, trial=trial, wanted=frozenset(keys), follows=True)).values
+        return [key for key in keys if is_swayed(first.values[key], values.get(key))]
+
+    choices = choices_in(first.values) if held_set.is_strict else []
+    for way in (NOISY, RELABELLED) if choices else ():
+        keys = swayed(choices, Trial(way, keeps_flags=True))
+        unsteady = swayed(keys, None) if keys else []  # such as timings
+        for lines, _, _ in (key for key in keys if key not in unsteady):
+            reason = f"the test rows chose among models at {Line(*lines[0]).where}, so the best score is too good"
+            return Ruling("inconclusive", f"{reason}; choose on a validation split")
+    return None
+
 # %% ../../nbs/leaks/script_audit.ipynb #79c6ec14
 @dataclass(unsafe_hash=True, repr=False)
 class ScriptLine(Variable):
@@ -305,6 +347,14 @@ def _find_line(trials: ScriptTrials, leak: Outcome, spare_runs: int) -> tuple[Li
 SPARE_SECONDS, MOST_SLOWDOWN = 60, 20
 
 
+def _note_repeats(report: ScriptAudit, first: RunRecord) -> None:
+    for held_set in held_out_sets(first.scorings, first.origins)[:MOST_SETS]:
+        positions, doubt = repeats_in(held_set, first.origins)
+        report.shared_rows = report.shared_rows or positions
+        if doubt and report.verdict == "not_observed":
+            report.verdict, report.reason = "inconclusive", doubt
+
+
 def judge_script(program: Program, args: list[str]) -> ScriptAudit:
     "The report on a script."
     server, job, start = Server(program, args), Job(program, args), time.monotonic()
@@ -314,6 +364,7 @@ def judge_script(program: Program, args: list[str]) -> ScriptAudit:
             raise RuntimeError(f"{program.path.name} fails on its real data:\n{first.error.rstrip()}")
         job.seconds = SPARE_SECONDS + MOST_SLOWDOWN * (time.monotonic() - start)
         report = _judge_record(server, job, first)
+    _note_repeats(report, first)
     report.skipped, report.discarded = program.skipped, first.discarded
     return report
 
@@ -326,7 +377,7 @@ def _try_set(
     trials = ScriptTrials(server, job, first, held_set, sure)
     finding = decide(trials, ways)
     if finding.verdict == "not_observed" and len(guessed):
-        wider = ScriptTrials(server, job, first, held_set, np.union1d(sure, guessed))
+        wider = ScriptTrials(server, job, first, held_set, distinct(sure, guessed))
         if decide(wider, ways[:2]).verdict == "violated":
             names = " or ".join(dict.fromkeys(each.name for each in first.origins if len(positions_in(guessed, each))))
             reason = f"a fit depends on rows of {names} that may be the held-out ones, read apart from them"
@@ -360,7 +411,8 @@ def _judge_record(server: Server, job: Job, first: RunRecord) -> ScriptAudit:
         if leak is not None:
             line = _in_program(job.program, *_find_line(trials, leak, MOST_TRIALS + 1 - server.progress.done))
             return ScriptAudit(verdict, reason, trials=trials, leak=leak, first_line=line, held_out=held_out)
-        findings.append(finding)
+        choice = choice_by(held_set, trials, first) if verdict == "not_observed" else None
+        findings.append(choice or finding)
     if len(sets) > len(tried):
         findings.append(Ruling("inconclusive", f"only {len(tried)} of the script's {len(sets)} splits were tried"))
     findings = findings or [Ruling("inconclusive", _what_is_missing(first))]

@@ -27,6 +27,7 @@ from ..base.isolation import exec_isolated
 from ..base.patches import Patch
 from ..base.run_script import Program, own_traceback
 from ..base.scratch import Scratch
+from .choices import Rankings
 from .compare import Snapshot
 from tensorkit.leaks.fit_log import (
     FITS,
@@ -44,7 +45,7 @@ from tensorkit.leaks.fit_log import (
 )
 from .perturb import Profile, Trial, changes_for, profile_of
 from .row_ids import Lineage, is_sparse, row_count
-from .tables import Array, Change, Data
+from .tables import Array, Change, Contents, Data, contents_of
 from .tracing import CallHook, ReturnHook, RowFollower, Sightings, Tracer
 
 # %% ../../nbs/leaks/script_hooks.ipynb #efb0338d
@@ -87,6 +88,7 @@ class DataSource(NamedTuple):
     length: int
     columns: list[Any]
     key: Any = None  # equal for two readings of one file
+    contents: Contents | None = None  # in the first run
 
 
 class Sources:
@@ -105,7 +107,7 @@ class Sources:
             return result
         data = Data(tables.get(None, tables))
         total = max((origin.first_id + origin.length for origin in self.origins), default=0)
-        origin = DataSource(name, total, data.length, data.names, key)
+        origin = DataSource(name, total, data.length, data.names, key, None if len(self.held) else contents_of(data))
         origin = origin._replace(first_id=self.known.setdefault((key or object(), data.length), origin).first_id)
         ids = origin.first_id + np.arange(data.length)
         if self.trial is not None and (mask := np.isin(ids, self.held)).any():
@@ -242,6 +244,8 @@ class ScriptWatch(ExitStack):
         self.follower = None if lineage is None else RowFollower(lineage, self.sightings, str(job.program.path))
         self.sources, self.log = Sources(lineage, job.held, job.trial), EventLog(lineage, self.seen)
         self.splits, self.networks = SplitReplay(self.log, job.splits), TrainingLoops(self.log)
+        if self.follower is not None:
+            self.follower.listener = Rankings(self.log)
         self.seeds, self.is_reading = count(), False
 
     def __enter__(self) -> "ScriptWatch":

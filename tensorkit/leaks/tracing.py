@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ReturnHook', 'CallHook', 'Follower', 'MOST_ROWS', 'MOST_PARENTS', 'MOST_VISITS', 'MOST_CALLS', 'Statement',
-           'statements_in', 'mentioned', 'arguments_of', 'Tracer', 'Variable', 'Sighting', 'Sightings',
-           'RunningStatement', 'RowFollower']
+           'statements_in', 'value_of', 'mentioned', 'arguments_of', 'Tracer', 'Variable', 'Sighting', 'Sightings',
+           'RunningStatement', 'Listener', 'RowFollower']
 
 # %% ../../nbs/leaks/tracing.ipynb #635ce149
 import dis
@@ -19,13 +19,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..base.containers import contents, leaves
 from ..base.frames import Line, is_users
 from ..base.torch_internals import never_compile
-from .row_ids import LARGEST_CONTAINER, Lineage, Rows, is_frame, row_count, stamp_of, tables_in, width_of
+from .row_ids import Lineage, Rows, is_container, is_frame, row_count, stamp_of, tables_in, width_of
 from .tables import Array
 
 # %% ../../nbs/leaks/tracing.ipynb #abc23b3d
@@ -33,8 +34,11 @@ class Statement(NamedTuple):
     first_line: int
     names: list[str]  # the variables that it mentions, with those that it assigns first
     attributes: list[str]
+    read: Sequence[str] = ()  # the variables whose old values it uses
+    ranks: bool = False  # whether it asks which of some values is greater
 
 
+_RANKING = re.compile(r"[<>]=?|(nan)?(a|arg|idx)?(max|min)(imum)?|n(larg|small)est")
 _ENDINGS = ("STORE", "DELETE", "POP_", "RETURN", "JUMP", "NOP", "RESUME", "END_", "RAISE", "RERAISE")
 
 
@@ -44,7 +48,11 @@ def _statement(instructions: list[tuple[int, dis.Instruction]]) -> Statement:
     for _, each in sorted(instructions, key=lambda pair: "STORE" not in pair[1].opname):
         if re.match("(LOAD|STORE)_(FAST|DEREF|NAME|GLOBAL|CLOSURE)", each.opname):
             names += each.argval if isinstance(each.argval, tuple) else [each.argval]
-    return Statement(min(line for line, _ in instructions), list(dict.fromkeys(names)), attributes)
+    used = [each.argval for _, each in instructions if re.search("LOAD_(?!CONST)|COMPARE", each.opname)]
+    words = [str(word) for _, word in leaves(used)]
+    names, ranks = list(dict.fromkeys(names)), any(map(_RANKING.fullmatch, words))
+    read = [name for name in names if name in words]
+    return Statement(min(line for line, _ in instructions), names, attributes, read, ranks)
 
 
 @lru_cache(256)
@@ -61,16 +69,19 @@ def statements_in(code: CodeType) -> dict[int, Statement]:
     return {each.offset: statement for group, statement in statements for _, each in group}
 
 # %% ../../nbs/leaks/tracing.ipynb #dc222779
-def mentioned(frame: FrameType, statement: Statement) -> Iterator[tuple[str, Any]]:
-    "The tables that a statement mentions, with their names."
+def value_of(frame: FrameType, name: str) -> Any:
     variables = frame.f_locals
+    return variables[name] if name in variables else frame.f_globals.get(name)
+
+
+def mentioned(frame: FrameType, statement: Statement, lineage: Lineage) -> Iterator[tuple[str, Any]]:
+    "The tables that a statement mentions, with their names."
     for name in statement.names:
-        value = variables[name] if name in variables else frame.f_globals.get(name)
-        if row_count(value):
+        if row_count(value := value_of(frame, name)):
             yield name, value
-        elif isinstance(value, (tuple, list, dict)) and len(value) <= LARGEST_CONTAINER:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}[{key!r}]", item) for key, item in items if row_count(item))
+        elif is_container(value):
+            tables = {f"{name}[{key!r}]": item for key, item in contents(value) or () if row_count(item)}
+            yield from tables.items() if lineage.are_worth_following(list(tables.values())) else ()
         elif type(value).__dictoffset__:
             members = [(attribute, vars(value).get(attribute)) for attribute in statement.attributes]
             yield from ((f"{name}.{attribute}", item) for attribute, item in members if row_count(item))
@@ -172,8 +183,13 @@ class RunningStatement:
         self.calls = 0
         self.near: list[Rows] = []  # the latest first
         self.pickers: list[Any] = []
-        for _, value in mentioned(frame, statement):
+        # What it only replaces is no parent: a batch would get the ids of the batch before.
+        for _, value in mentioned(frame, statement._replace(names=list(statement.read)), lineage):
             self.keep(value, lineage.get(value) or lineage.identify(value))
+        self.most_parents = max(MOST_PARENTS, len(self.near))  # it may join all that it mentions
+
+    def tables_in(self, value: Any) -> list[Any]:
+        return tables if self.lineage.are_worth_following(tables := tables_in(value)) else []
 
     def keep(self, value: Any, rows: Rows) -> None:
         "Hold a table until the statement ends."
@@ -189,9 +205,11 @@ class RunningStatement:
         rows = self.lineage.get(value)
         if rows is None or (is_last and rows.stamp != stamp_of(value)):
             old = [rows] if rows is not None and rows in self.near else []
-            rows = self.lineage.identify(value, old or parents or self.near[:MOST_PARENTS], self.pickers, self.line)
+            rows = self.lineage.identify(
+                value, old or parents or self.near[: self.most_parents], self.pickers, self.line
+            )
             if rows.ids is None and (old or parents):
-                rows = self.lineage.identify(value, self.near[:MOST_PARENTS], self.pickers, self.line)
+                rows = self.lineage.identify(value, self.near[: self.most_parents], self.pickers, self.line)
         elif is_last and (is_frame(value) or self.sightings is not None):  # it may have been written to
             before, rows.kept = vars(rows).get("keys"), None
             rows.forget_values()
@@ -204,9 +222,9 @@ class RunningStatement:
         return rows
 
     def finish(self, result: Any = None) -> None:
-        parents = self.near[:MOST_PARENTS]
-        named = [*mentioned(self.frame, self.statement), *(("the result", value) for value in tables_in(result))]
-        for name, value in named:
+        parents = self.near[: self.most_parents]
+        results = [("the result", value) for value in self.tables_in(result)]
+        for name, value in [*mentioned(self.frame, self.statement, self.lineage), *results]:
             self.see(name, value, parents, is_last=True)
         for rows in self.near:
             rows.kept = None
@@ -226,21 +244,30 @@ def _follow_call(step: RunningStatement, frame: FrameType) -> ReturnHook:
     step.calls += 1
     name, arguments = f"{frame.f_code.co_name}()", list(arguments_of(frame).values())
     owner = getattr(arguments[0], "__dict__", {}).get("obj") if arguments else None  # of `.loc`, or a groupby
-    given = [table for argument in (*arguments, owner) for table in tables_in(argument)]
+    given = [table for argument in (*arguments, owner) for table in step.tables_in(argument)]
     parents = [step.see(None if step.lineage.get(value) else f"an argument of {name}", value) for value in given]
 
     def ending(result: Any) -> None:
-        for value in tables_in(result):
+        for value in step.tables_in(result):
             step.see(f"the result of {name}", value, parents)
 
     return partial(_quietly, ending)
 
 # %% ../../nbs/leaks/tracing.ipynb #a0958928
+class Listener(Protocol):
+    "Is told when a statement that is followed begins and ends, and what its calls return."
+
+    def begun(self, step: RunningStatement) -> None: ...
+    def returned(self, step: RunningStatement, result: Any) -> None: ...
+    def ended(self, step: RunningStatement) -> None: ...
+
+
 class RowFollower:
     "Gives a `Tracer` what to do in each frame. `own_file` counts as the user's, even if it is installed."
 
     def __init__(self, lineage: Lineage, sightings: Sightings | None = None, own_file: str | None = None) -> None:
         self.lineage, self.sightings, self.own_file = lineage, sightings, own_file
+        self.listener: Listener | None = None
         self.steps: dict[FrameType | None, RunningStatement] = {}
         self.visits: Counter[Any] = Counter()
         self.is_own: dict[str, bool] = {}
@@ -255,8 +282,13 @@ class RowFollower:
         is_followed = step is not None and step.calls < MOST_CALLS and not code.co_flags & inspect.CO_GENERATOR
         ending = _quietly(_follow_call, step, frame) if is_followed else None
         if not is_own or self._is_over_limit(code):
-            return ending, None
-        return partial(self._leave, frame), partial(self._step, frame)
+            return ending and partial(self._return, step, ending), None
+        return partial(self._return, step, partial(self._leave, frame)), partial(self._step, frame)
+
+    def _return(self, caller: RunningStatement | None, ending: ReturnHook, result: Any) -> None:
+        ending(result)
+        if caller is not None and self.listener is not None:
+            _quietly(self.listener.returned, caller, result)
 
     def _is_over_limit(self, key: Any) -> bool:
         "Count a visit to a function or a statement, and say whether it is one too many."
@@ -270,7 +302,11 @@ class RowFollower:
             if not self._is_over_limit((frame.f_code.co_filename, statement.first_line)):
                 step = _quietly(RunningStatement, self.lineage, self.sightings, frame, statement)
                 self.steps.update({frame: step} if step else {})
+                if step is not None and self.listener is not None:
+                    _quietly(self.listener.begun, step)
 
     def _leave(self, frame: FrameType, result: Any) -> None:
         if (step := self.steps.pop(frame, None)) is not None:
             _quietly(step.finish, result)
+            if self.listener is not None:
+                _quietly(self.listener.ended, step)

@@ -135,6 +135,7 @@ website:
               - leaks/script_hooks.ipynb
               - leaks/evidence.ipynb
               - leaks/fit_log.ipynb
+              - leaks/choices.ipynb
               - leaks/server.ipynb
               - leaks/script_audit.ipynb
               - graph/trace.ipynb

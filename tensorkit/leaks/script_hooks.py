@@ -31,6 +31,7 @@ from ..base.optional import is_instance
 from ..base.patches import Patch
 from ..base.run_script import Program, own_traceback
 from ..base.scratch import Scratch
+from .choices import Rankings
 from .compare import Snapshot
 from .evidence import Inputs, OldFiles
 from tensorkit.leaks.fit_log import (
@@ -50,7 +51,7 @@ from tensorkit.leaks.fit_log import (
 )
 from .perturb import WAYS, Profile, Trial, changes_for, profile_of
 from .row_ids import Lineage, is_sparse, row_count, stamp_of
-from .tables import Array, Change, Data
+from .tables import Array, Change, Contents, Data, contents_of
 from .tracing import CallHook, ReturnHook, RowFollower, Sightings, Tracer
 
 # %% ../../nbs/leaks/script_hooks.ipynb #efb0338d
@@ -131,6 +132,7 @@ class DataSource(NamedTuple):
     length: int
     columns: list[Any]
     key: Any = None  # equal for two readings of one file
+    contents: Contents | None = None  # in the first run
 
 
 class Sources:
@@ -150,7 +152,7 @@ class Sources:
             return result
         data = Data(tables.get(None, tables))
         total = max((origin.first_id + origin.length for origin in self.origins), default=0)
-        origin = DataSource(name, total, data.length, data.names, key)
+        origin = DataSource(name, total, data.length, data.names, key, None if len(self.held) else contents_of(data))
         earliest = self.known.setdefault((key or object(), skipped, data.length), origin)
         origin = origin._replace(first_id=earliest.first_id)
         ids = origin.first_id + np.arange(data.length)
@@ -367,6 +369,8 @@ class ScriptWatch(ExitStack):
         self.old_files = OldFiles(scratch.has_written)
         self.scanned: list[Any] = []  # the tables behind lazy frames
         self.splits, self.networks = SplitReplay(self.log, job.splits), TrainingLoops(self.log)
+        if self.follower is not None:
+            self.follower.listener = Rankings(self.log)
         self.seeds, self.is_reading = count(), False
 
     def __enter__(self) -> "ScriptWatch":

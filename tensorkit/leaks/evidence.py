@@ -43,11 +43,13 @@ class OldFiles:
                 self.latest = path if os.path.isfile(path) and not self.has_written(path) else ""
                 self.classes.setdefault(self.latest, set())
         elif event == "pickle.find_class" and self.latest in self.classes:
-            self.classes[self.latest].add(args)
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith("multiprocessing"):  # a worker's result
+                self.classes[self.latest].add(args)
 
-    def note_data(self) -> None:
-        "The latest file has given rows that we can change."
-        self.classes.pop(self.latest, None)
+    def note_data(self, earlier: set[str]) -> None:
+        "The latest file, and any but the `earlier` ones, have given rows that we can change."
+        for path in {self.latest, *(self.classes.keys() - earlier)}:
+            self.classes.pop(path, None)
 
     def names(self) -> dict[str, bool]:
         "Whether each holds something that may have been learnt."

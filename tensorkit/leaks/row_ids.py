@@ -293,8 +293,10 @@ LEAST_KNOWN = 0.15  # of a table's rows: fewer may match by chance, and oversamp
 
 def _looked_up(new: Rows, old: Rows) -> Array | None:
     "None if the values do not say, which includes a table that has kept its parent's order."
-    if new.width == old.width and new.length != old.length and has_enough_ids(ids := old.lookup(new.keys)):
-        return ids
+    if new.width == old.width and new.length != old.length:
+        ids = old.lookup(new.keys)
+        if has_enough_ids(ids) or (new.width > 1 and (ids >= 0).sum() == old.length):  # as a small part of a `concat`
+            return ids
     if new.length < old.length * SMALLEST_PART:
         return None
     mine, theirs = cells_of(new.value), cells_of(old.value)

@@ -397,7 +397,7 @@ class ScriptWatch(ExitStack):
     def read(self, name: str, reader: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_reading:  # one reader calls another
             return reader(*args, **kwargs)
-        self.is_reading = True
+        self.is_reading, earlier = True, set(self.old_files.classes)
         try:
             result, place = reader(*args, **kwargs), place_of(args, kwargs)
         finally:
@@ -414,7 +414,7 @@ class ScriptWatch(ExitStack):
             result = source(result)
         else:
             return result
-        self.old_files.note_data()
+        self.old_files.note_data(earlier)
         return result
 
     def on_input(self, found: int | None) -> None:

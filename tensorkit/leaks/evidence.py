@@ -43,7 +43,8 @@ class OldFiles:
                 self.latest = path if os.path.isfile(path) and not self.has_written(path) else ""
                 self.classes.setdefault(self.latest, set())
         elif event == "pickle.find_class" and self.latest in self.classes:
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith("multiprocessing"):  # a worker's result
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith("multiprocessing"):  # a worker's result is no file's
                 self.classes[self.latest].add(args)
 
     def note_data(self, earlier: set[str]) -> None:
@@ -74,7 +75,7 @@ class Inputs:
 
     def on_call(self, frame: FrameType) -> ReturnHook | None:
         arguments = [] if self.is_inside else arguments_of(frame).values()
-        if not (tables := [table for argument in arguments for table in tables_in(argument, depth=4)]):
+        if not (tables := [table for argument in arguments for table in tables_in(argument)]):
             return None
         if is_within(lines := users_lines(frame), self.within):
             self.hashes[lines].add(found := _hash_of(tables))

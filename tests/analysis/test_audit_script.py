@@ -339,7 +339,7 @@ def test_what_threads_and_workers_write_is_seen_by_the_script_alone(tmp_path):
         import threading, joblib, torch
         thread = threading.Thread(target=torch.save, args=(torch.ones(1), "train.csv"))
         thread.start(), thread.join()
-        joblib.Parallel(n_jobs=2)(joblib.delayed(np.save)(name, df.age) for name in ("x.npy", "new.npy"))
+        list(joblib.externals.loky.get_reusable_executor(2).map(np.save, ("x.npy", "new.npy"), [df.age] * 2))
         assert np.load("new.npy").shape == np.load("x.npy").shape == (300,)
     """
     script = written(body)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['TEXT_SAMPLE', 'LONGEST_LABEL', 'NUMERAL_SHARE', 'MOST_GRADES', 'MOST_CLASSES', 'CLASS_REPEATS', 'SPREAD_SAMPLE',
-           'FAR', 'GENTLEST', 'RISKIEST', 'RELABELLED', 'NOISY', 'WAYS', 'is_varied', 'Scale', 'measure_scale',
-           'Profile', 'profile_of', 'Trial', 'changes_for']
+           'MOST_RANKED', 'FAR', 'GENTLEST', 'RISKIEST', 'RELABELLED', 'NOISY', 'WAYS', 'is_varied', 'Scale',
+           'measure_scale', 'Profile', 'profile_of', 'Trial', 'changes_for']
 
 # %% ../../nbs/leaks/perturb.ipynb #591048b1
 import re
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .tables import Array, Change, Column, keys_of
+from .tables import Array, Change, Column, are_among, keys_of
 
 # %% ../../nbs/leaks/perturb.ipynb #4a5cb1c3
 TEXT_SAMPLE = 200  # enough to tell what kind of text a column holds, without a regex on every row
@@ -54,7 +54,8 @@ def is_varied(column: Column) -> bool:
         texts, count = _texts(column), len(np.unique(keys_of(column)))
         is_free_text = _is_prose(texts) and count > len(present) / CLASS_REPEATS
         return is_free_text or (_are_numerals(texts) and count > MOST_GRADES)
-    distinct = np.unique(present)
+    ordered = np.sort(present)  # `np.unique` may hash, which is slower
+    distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]]
     is_whole = bool((distinct == np.trunc(distinct)).all())
     are_codes = is_whole and distinct[0] in (0, 1) and distinct[-1] < 2 * len(distinct)
     are_few = len(distinct) <= (MOST_CLASSES if is_whole else MOST_GRADES)
@@ -93,9 +94,14 @@ def measure_scale(column: Column) -> Scale | None:
     return Scale(sample.std() or abs(sample[0]) or 1, step, _bounds(present, is_date))
 
 # %% ../../nbs/leaks/perturb.ipynb #292af116
+MOST_RANKED = 10_000  # rows: past that, numbers stand for their own ranks, since ranking them is slow
+
+
 def _ranks(column: Column, is_ordered: bool) -> Array:
     "Equal values get the same rank."
     if is_ordered and column.values.ndim == 1:
+        if column.is_numeric and len(column.values) > MOST_RANKED:
+            return column.values
         values = column.values if column.values.dtype.kind in "biuf" else column.values.astype(str)
         return np.unique(values, return_inverse=True)[1]
     _, firsts, inverse, counts = np.unique(keys_of(column), return_index=True, return_inverse=True, return_counts=True)
@@ -121,7 +127,7 @@ def profile_of(column: Column, mask: Array, is_group: bool = False) -> Profile:
     is_present = np.asarray(~column.missing.reshape(len(mask), -1).all(1))
     ranks = _ranks(column, varies or column.is_numeric)
     held, rest = ranks[mask & is_present], ranks[~mask & is_present]
-    separates = not np.isin(held, rest).any()
+    separates = not are_among(np.sort(held), np.sort(rest)).any()
     side = int(held.min() > rest.max()) - int(held.max() < rest.min()) if held.size and rest.size else 0
     has_fractions = column.values.dtype.kind == "f" and bool((np.modf(column.values)[0][~column.missing]).any())
     is_flag = separates and column.values.ndim == 1 and not has_fractions and not _is_prose(_texts(column))

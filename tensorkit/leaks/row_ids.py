@@ -280,10 +280,10 @@ def _by_picking(new: Rows, parents: Sequence[Rows], pickers: Sequence[Any]) -> A
         for positions in _picks(old, pickers, new.length) + ends:
             if np.array_equal(old.keys[positions], new.keys):
                 return old.known[positions]
-    for pair in permutations(alike[:MOST_JOINED], 2):
-        fits = sum(old.length for old in pair) == new.length
-        if fits and np.array_equal(np.concatenate([old.keys for old in pair]), new.keys):
-            return np.concatenate([old.known for old in pair])
+    for parts in (*permutations(alike[:MOST_JOINED], 2), alike, alike[::-1]):
+        fits = sum(old.length for old in parts) == new.length
+        if fits and np.array_equal(np.concatenate([old.keys for old in parts]), new.keys):
+            return np.concatenate([old.known for old in parts])
     return None
 
 # %% ../../nbs/leaks/row_ids.ipynb #b6fe6bb6

@@ -66,9 +66,11 @@ def _with_tables(result: Any, tables: dict[Any, Any]) -> Any:
 
 # %% ../../nbs/leaks/script_hooks.ipynb #ccb575d2
 def _keeping_classes(profile: Profile, change: Change, rows: Array) -> Change:
+    if profile.is_varied:
+        return change
     firsts = rows[np.unique(profile.ranks[rows], return_index=True)[1]]
     goes = ~np.isin(change.rows, firsts)
-    return change if profile.is_varied else Change(change.rows[goes], change.sources[goes])
+    return Change(change.rows[goes], change.sources[goes])
 
 
 def changed_copy(data: Data, mask: Array, trial: Trial, first_column: int) -> Any | None:

@@ -56,6 +56,7 @@ website:
               - base/reports.ipynb
               - base/optional.ipynb
               - base/run_script.ipynb
+              - base/notebook_shell.ipynb
               - base/isolation.ipynb
               - base/scratch.ipynb
               - base/overlay.ipynb
@@ -133,6 +134,7 @@ website:
               - leaks/trials.ipynb
               - leaks/function_audit.ipynb
               - leaks/script_hooks.ipynb
+              - leaks/evidence.ipynb
               - leaks/fit_log.ipynb
               - leaks/choices.ipynb
               - leaks/server.ipynb

@@ -74,7 +74,7 @@ class Inputs:
 
     def on_call(self, frame: FrameType) -> ReturnHook | None:
         arguments = [] if self.is_inside else arguments_of(frame).values()
-        if not (tables := [table for argument in arguments for table in tables_in(argument, depth=4)]):
+        if not (tables := [table for argument in arguments for table in tables_in(argument)]):
             return None
         if is_within(lines := users_lines(frame), self.within):
             self.hashes[lines].add(found := _hash_of(tables))

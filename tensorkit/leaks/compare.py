@@ -46,8 +46,9 @@ class MethodCall(NamedTuple):
 
 def _as_table(x: Any) -> Any:
     "A short list is no table elsewhere, but in `predict([row])` it is one."
-    with suppress(Exception):
-        return np.array(x, object) if type(x) is list and not row_count(x) else x
+    if type(x) is list and not row_count(x) and all(getattr(row, "ndim", 0) < 2 for row in x):
+        with suppress(Exception):
+            return np.array(x, object)
     return x
 
 

@@ -54,6 +54,9 @@ def is_varied(column: Column) -> bool:
         texts, count = _texts(column), len(np.unique(keys_of(column)))
         is_free_text = _is_prose(texts) and count > len(present) / CLASS_REPEATS
         return is_free_text or (_are_numerals(texts) and count > MOST_GRADES)
+    head = present[:TEXT_SAMPLE]
+    if len(np.unique(head[head != np.trunc(head)])) > MOST_GRADES:  # that settles it, with no sort of the whole
+        return True
     ordered = np.sort(present)  # `np.unique` may hash, which is slower
     distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]]
     is_whole = bool((distinct == np.trunc(distinct)).all())
@@ -117,7 +120,7 @@ class Profile(NamedTuple):
     is_present: Array  # for each row
     is_varied: bool
     scale: Scale | None
-    separates: bool
+    separates: bool  # whether it holds classes or ids, of which none is on both sides
     is_flag: bool  # whether `fit` may split by it
     side: int  # 1 if all held-out values lie above those in training, and -1 if below
 
@@ -127,9 +130,11 @@ def profile_of(column: Column, mask: Array, is_group: bool = False) -> Profile:
     is_present = np.asarray(~column.missing.reshape(len(mask), -1).all(1))
     ranks = _ranks(column, varies or column.is_numeric)
     held, rest = ranks[mask & is_present], ranks[~mask & is_present]
-    separates = not are_among(np.sort(held), np.sort(rest)).any()
+    has_fractions = column.values.dtype.kind == "f" and bool(
+        ((np.floor(column.values) < column.values) & ~column.missing).any()
+    )
+    separates = not (varies and has_fractions) and not are_among(np.sort(held), np.sort(rest)).any()
     side = int(held.min() > rest.max()) - int(held.max() < rest.min()) if held.size and rest.size else 0
-    has_fractions = column.values.dtype.kind == "f" and bool((np.modf(column.values)[0][~column.missing]).any())
     is_flag = separates and column.values.ndim == 1 and not has_fractions and not _is_prose(_texts(column))
     scale = measure_scale(column) if varies else None
     return Profile(column, ranks, is_present, varies, scale, separates, is_flag, side if scale else 0)

@@ -275,15 +275,16 @@ def _doubt(before: Snapshot, after: Snapshot, paths: list[str]) -> str | None:
 def choice_by(held_set: HeldOutSet, trials: ScriptTrials, first: RunRecord) -> Ruling | None:
     "The doubt, if the script ranks scores that depend on these rows."
 
-    def swayed(keys: list[Key], trial: Trial | None) -> list[Key]:
-        values = trials.server.run(replace(trials.job, trial=trial, wanted=frozenset(keys), follows=True)).values
-        return [key for key in keys if is_swayed(first.values[key], values.get(key))]
+    def run(keys: list[Key], trial: Trial | None) -> dict[Key, Snapshot]:
+        return trials.server.run(replace(trials.job, trial=trial, wanted=frozenset(keys), follows=True)).values
 
     choices = choices_in(first.values) if held_set.is_strict else []
     for way in (NOISY, RELABELLED) if choices else ():
-        keys = swayed(choices, Trial(way, keeps_flags=True))
-        unsteady = swayed(keys, None) if keys else []  # such as timings
-        for lines, _, _ in (key for key in keys if key not in unsteady):
+        changed = run(choices, Trial(way, keeps_flags=True))
+        keys = [key for key in choices if is_swayed(first.values[key], changed.get(key))]
+        again = run(keys, None) if keys else {}  # timings differ by themselves
+        steady = [key for key in again if np.array_equal(again[key]["floats"], first.values[key]["floats"])]
+        for lines, _, _ in steady:
             reason = f"the test rows chose among models at {Line(*lines[0]).where}, so the best score is too good"
             return Ruling("inconclusive", f"{reason}; choose on a validation split")
     return None

@@ -134,7 +134,9 @@ website:
               - leaks/trials.ipynb
               - leaks/function_audit.ipynb
               - leaks/script_hooks.ipynb
+              - leaks/evidence.ipynb
               - leaks/fit_log.ipynb
+              - leaks/choices.ipynb
               - leaks/server.ipynb
               - leaks/script_audit.ipynb
               - graph/trace.ipynb

@@ -26,7 +26,7 @@ from .choices import choices_in, is_swayed
 from .compare import Snapshot
 from .evidence import hashes_within
 from .fit_log import Fitting, Key, Scoring
-from .function_audit import LONGEST_ERROR, Audit, later_ways
+from .function_audit import LONGEST_ERROR, Audit, first_few, later_ways
 from .perturb import GENTLEST, NOISY, RELABELLED, WAYS, Trial
 from .row_ids import distinct
 from .script_hooks import DataSource, Job, RunRecord
@@ -369,6 +369,8 @@ class ScriptAudit(Audit, RunReport):
         lines = [f"first seen in {self.first_line}\n    {self.first_line.text}"] if self.first_line else []
         lines += [f"and again in {line}\n    {line.text}" for line in self.later_lines]
         lines += [f"held out: {text}" for text in self.held_out]
+        if self.shared_rows:
+            lines.append(f"held-out rows that repeat a training row: {first_few(self.shared_rows)}")
         lines += [f"skipped: {text}" for text in self.skipped]
         lines += [f"the script did not finish:\n{self.error.rstrip()}"] if self.error else []
         return "".join(f"\n{line}" for line in lines)

@@ -124,7 +124,7 @@ class Lookup:
 def distinct(*parts: Array) -> Array:
     "The ids that are in any of the parts, sorted."
     ids = np.sort(np.concatenate(parts), kind="stable" if len(parts) > 1 else None)  # which merges sorted parts
-    return ids[np.diff(ids, prepend=ids[:1] - 1) != 0]
+    return np.compress(np.diff(ids, prepend=ids[:1] - 1) != 0, ids)
 
 # %% ../../nbs/leaks/row_ids.ipynb #8433c10a
 Names = list[Any] | None

@@ -161,7 +161,7 @@ def defined_names(tree):
 
 OUTSIDE = {module: source for module, source in MODULES.items() if module != "base.torch_internals"}
 OURS = {name for source in OUTSIDE.values() for name in defined_names(ast.parse(source))}
-PYTHONS = {"_fields", "_make", "_replace", "_getframe", "_exit"}
+PYTHONS = {"_fields", "_make", "_replace", "_getframe", "_exit", "_shutdown"}
 OPERATORS = " ".join(schema.name for schema in torch._C._jit_get_all_schemas())
 
 

@@ -22,7 +22,14 @@ def project(tmp_path):
     for name in ("settings.ini", "tensorkit/__init__.py", "tensorkit/py.typed", "nbs/base/optional.ipynb"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
-    assert run(Path(sys.executable).with_name("nbdev_export"), cwd=tmp_path)[0] == 0
+    path = tmp_path / "nbs/base/optional.ipynb"
+    notebook = json.loads(path.read_text(encoding="utf-8"))
+    start = next(at for at, cell in enumerate(notebook["cells"]) if "default_exp" in "".join(cell["source"]))
+    del notebook["cells"][3:start]  # the opening example needs the rest of the package
+    notebook["cells"][2]["source"] = [line for line in notebook["cells"][2]["source"] if "tensorkit" not in line]
+    path.write_text(json.dumps(notebook))
+    for command in ("nbdev_clean", "nbdev_export"):
+        assert run(Path(sys.executable).with_name(command), cwd=tmp_path)[0] == 0
     return tmp_path
 
 

@@ -170,14 +170,17 @@ def checked_raw(
         given, lower, upper = given.detach().cpu().double(), bounds[0].double(), bounds[1].double()
         inside = given.to(dtype).double()
         raw = constraint.to_raw(inside, lower, upper).to(dtype) if constraint.enforced else None
-        if raw is None or first_where(~raw.isfinite()):
+        was_inside = raw is not None and not first_where(~raw.isfinite())
+        if raw is None or not was_inside:
             check_inside(given, bounds[2], bounds[3], {dtype, held, value.dtype}, what, start)
             inside, raw = _move_inside(constraint, inside.clamp(lower, upper), lower, upper, dtype)
             if found := first_where(~raw.isfinite(), given, start=start):
                 cause = f"which has no finite raw form in {dtype}; use a wider dtype"
                 raise ValueError(f"{what} is {found[0][0]}{found[1]}, {cause}")
         if constraint.enforced:
-            losses.append(rounding_loss(inside, constraint.to_value(raw, bounds[0], bounds[1]), what, start))
+            read_back = constraint.to_value(raw, bounds[0], bounds[1])
+            wanted = inside if was_inside else torch.where((lower < given) & (given < upper), inside, read_back)
+            losses.append(rounding_loss(wanted, read_back, what, start))
         raws[index] = raw
     if message := next(filter(None, losses), None):
         on_loss(message)

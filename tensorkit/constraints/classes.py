@@ -72,7 +72,10 @@ class Interval(BoundedConstraint):
 
     def to_value(self, raw: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         if raw.dtype in HALVES:
-            return Interval.to_value(self, raw.float(), lower.float(), upper.float()).to(raw.dtype)
+            wide, low, high = raw.float(), lower.float(), upper.float()
+            if self._transform is torch.sigmoid and not self._is_centred:  # as exact near the upper bound as the lower
+                return (low * (-wide).sigmoid() + high * wide.sigmoid()).to(raw.dtype)
+            return Interval.to_value(self, wide, low, high).to(raw.dtype)
         if self._transform is not torch.sigmoid:
             return torch.lerp(lower, upper, self._transform(raw).clamp(0, 1))
         if self._is_centred:

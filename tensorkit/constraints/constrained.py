@@ -130,7 +130,8 @@ def _check_conversion(owner: nn.Module, name: str, of_tensor: Callable[[Tensor],
         if dtype is raw.dtype or dtype not in HALVES:
             return
         try:
-            value, read_back = constraint.transform(raw), copy.deepcopy(constraint).to(dtype).transform(raw.to(dtype))
+            value = constraint.transform(raw.cpu().double())
+            read_back = copy.deepcopy(constraint).to(dtype).transform(raw.to(dtype)).cpu()
         except ValueError:  # the bounds do not fit that dtype, which each read says until the module is cast back
             return
         if loss := rounding_loss(value, read_back, f"'{name}'"):

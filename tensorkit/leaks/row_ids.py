@@ -150,7 +150,7 @@ def shared_columns(new: Array, old: Array, names: Names = None, old_names: Names
     telling = np.argsort([-len(set(column)) for column in sample.T.tolist()], kind="stable")[:COLUMNS_TRIED].tolist()
     mine: list[int] = []
     theirs: list[int] = []
-    needed = LEAST_MATCHING
+    needed = LEAST_MATCHING if new.shape[1] > 1 else STILL_MATCHING  # positions match a column of counts in part
     for column in telling:
         partners = [each for each in _partners(column, names, old_names, old.shape[1]) if each not in theirs]
         keys = cell_keys(sample[:, [*mine, column]])

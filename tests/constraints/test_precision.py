@@ -135,3 +135,11 @@ def test_an_older_float32_file_with_very_wide_bounds_gives_its_values():
     other = constrain(nn.Linear(32, 32), "weight", Interval(-1e6, 1e6))
     other.load_state_dict(state)
     assert_close(other.weight, state["weight"])
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("bounds", [(-1, 0), (0, 1), (-300, 0), (-0.37, 0), (0, 7.3)])
+def test_zeros_on_a_bound_are_not_refused(bounds, dtype):
+    cast_first = constrain(holder(torch.zeros(3, dtype=dtype)), "w", Interval(*bounds))
+    cast_last = constrain(holder(torch.zeros(3)), "w", Interval(*bounds)).to(dtype)
+    assert max(cast_first.w.abs().max(), cast_last.w.abs().max()) < 2e-6 * (bounds[1] - bounds[0])

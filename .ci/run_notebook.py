@@ -54,6 +54,10 @@ def run(path: Path, flags: list[str], save: bool) -> None:
         for cell in notebook["cells"]:
             if "#| output: false" in cell.source:  # such as a library's warnings, which name this machine's paths
                 cell.outputs = []
+            elif cell.cell_type == "code":  # a progress line rewrites itself, which only a terminal can show
+                cell.outputs = [
+                    each for each in cell.outputs if each.get("name") != "stderr" or "\r" not in text_of(each)
+                ]
         clean_nb(notebook)
         write_nb(notebook, path)
 

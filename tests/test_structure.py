@@ -162,6 +162,7 @@ def defined_names(tree):
 OUTSIDE = {module: source for module, source in MODULES.items() if module != "base.torch_internals"}
 OURS = {name for source in OUTSIDE.values() for name in defined_names(ast.parse(source))}
 PYTHONS = {"_fields", "_make", "_replace", "_getframe", "_exit", "_shutdown"}
+OF_OTHER_LIBRARIES = {"trainers.hugging_face": set(PRIVATE), "leaks.script_hooks": {"_backend"}}  # joblib's
 OPERATORS = " ".join(schema.name for schema in torch._C._jit_get_all_schemas())
 
 
@@ -190,7 +191,7 @@ def calls(tree, *names):
 
 @pytest.mark.parametrize("module", OUTSIDE)
 def test_private_torch_apis_are_named_in_one_module(module):
-    assert private_names(MODULES[module]) == (set(PRIVATE) if module == "trainers.hugging_face" else set())
+    assert private_names(MODULES[module]) == OF_OTHER_LIBRARIES.get(module, set())
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,7 @@ from .tables import Data, contents_of, group_column, held_out_mask, repeated_row
 def audit_script(
     path: str | os.PathLike[str],  # A `.py` script or an `.ipynb` notebook
     *args: str | os.PathLike[str],  # Its command-line arguments
-) -> (
-    ScriptAudit
-):  # With `verdict`, `reason`, `first_line`, `later_lines`, `columns`, `held_out`, `skipped` and `discarded`
+) -> ScriptAudit:  # With `verdict`, `reason`, `first_line`, `later_lines`, `columns`, `held_out` and `skipped`
     """Run a script or a notebook several times, and find out whether its models learn from rows that it scores them on.
 
     The file runs as it is, in other processes, and what it writes is discarded. Raises `RuntimeError` with the

@@ -51,7 +51,7 @@ from tensorkit.leaks.fit_log import (
 )
 from .perturb import WAYS, Profile, Trial, changes_for, profile_of
 from .row_ids import Lineage, is_sparse, row_count, stamp_of
-from .tables import Array, Change, Contents, Data, contents_of
+from .tables import Array, Change, Data, RowValues, contents_of
 from .tracing import CallHook, ReturnHook, RowFollower, Sightings, Tracer
 
 # %% ../../nbs/leaks/script_hooks.ipynb #efb0338d
@@ -134,7 +134,7 @@ class DataSource(NamedTuple):
     length: int
     columns: list[Any]
     key: Any = None  # equal for two readings of one file
-    contents: Contents | None = None  # in the first run
+    contents: RowValues | None = None  # in the first run
 
 
 class Sources:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Array', 'Changes', 'Part', 'SAMPLE_ROWS', 'Column', 'Change', 'ArrayPart', 'PandasPart', 'PolarsPart',
-           'is_dense_tensor', 'as_part', 'Data', 'held_out_mask', 'keys_of', 'Contents', 'contents_of', 'are_among',
+           'is_dense_tensor', 'as_part', 'Data', 'held_out_mask', 'keys_of', 'RowValues', 'contents_of', 'are_among',
            'repeated_rows', 'group_column', 'shared_groups']
 
 # %% ../../nbs/leaks/tables.ipynb #a694622b
@@ -301,14 +301,14 @@ def keys_of(column: Column) -> Array:
 SAMPLE_ROWS = 2000  # enough to tell how varied the columns are
 
 
-class Contents(NamedTuple):
+class RowValues(NamedTuple):
     "What is kept of a table, to compare its rows."
 
     keys: Array
     sample: list[Array]  # the fingerprints of some rows, by column
 
 
-def contents_of(data: Data) -> Contents:
+def contents_of(data: Data) -> RowValues:
     some = np.random.default_rng(0).choice(data.length, min(data.length, SAMPLE_ROWS), replace=False)
     keys, cells = np.zeros(data.length, np.uint64), []
     for column in data.columns:
@@ -316,7 +316,7 @@ def contents_of(data: Data) -> Contents:
         keys = scrambled(keys + np.uint64(1) + own)
         cells.append(scrambled(own[some]).astype(np.float64))
     wide = [column.values[some] for column in data.columns if column.values.ndim > 1 and column.values.size]
-    return Contents(keys, fingerprint_rows(list(zip(np.stack(cells, 1), *wide, strict=True)))[1])
+    return RowValues(keys, fingerprint_rows(list(zip(np.stack(cells, 1), *wide, strict=True)))[1])
 
 
 def are_among(keys: Array, others: Array) -> Array:

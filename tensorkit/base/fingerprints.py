@@ -98,7 +98,7 @@ def fingerprint_rows(samples: Sequence[Any], ignored: Collection[Any] = ()) -> t
     with overrides_off():
         columns = [_columns(_matrix(field)) for field in _fields(samples, ignored)]
     if not any(each.size for each in columns):
-        raise TypeError(f"found no numbers or text in a {type(samples[0]).__name__}")
+        raise TypeError(f"found no numbers or text in a {type(samples[0]).__name__}; return tensors or text")
     total = np.zeros(len(samples), np.uint64)
     for each in columns:
         total = scrambled(total + each.sum(1))

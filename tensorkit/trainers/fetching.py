@@ -200,9 +200,12 @@ class _Pass:
             contents.sampled += len(note.pairs)
         for number in dict.fromkeys(number for number, _ in note.calls):
             indices = np.concatenate([indices for each, indices in note.calls if each == number])
-            with overrides_off(), suppress(LookupError, TypeError):  # the worker's copy may have been given other data
-                for places in self.locator.places(self.locator.datasets[number], indices, len(note.calls) > 1):
-                    self.rows.places.add(places)
+            try:
+                with overrides_off():
+                    for places in self.locator.places(self.locator.datasets[number], indices, len(note.calls) > 1):
+                        self.rows.places.add(places)
+            except (LookupError, TypeError):
+                contents.fault = "some have no place in the data, as when a worker's copy of it is changed"
 
 
 class RowListener(LoaderListener):
@@ -288,7 +291,7 @@ def shared_rows(trained: Sequence[RowSet], held: HeldOut) -> tuple[str, str] | N
     if same := _are_in(held.places, seen.places).sum():
         return "tainted", f"{same:,} of its {held.total:,} rows were also fetched for training"
     if fault := held.fault or seen.fault:
-        return "unknown", f"its rows could not be compared with the training rows ({fault}); return tensors or text"
+        return "unknown", f"its rows could not be compared with the training rows ({fault})"
     copies = int(_are_in(held.fingerprints, np.sort(seen.fingerprints)).sum())
     if copies > LEAST_SHARE * len(held.fingerprints):
         sample = max((rows.contents for rows in trained), key=lambda contents: contents.sampled).sample

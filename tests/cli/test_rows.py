@@ -362,3 +362,16 @@ def test_bare_weights_alone_are_named(track):
         w.data -= w.grad
     """
     assert track(ending).reason == "w seems to be a weight, and val_loader reached it"
+
+
+def test_rows_whose_places_cannot_be_found_earn_nothing(track):
+    ending = """
+    def grow(worker):
+        get_worker_info().dataset.indices = list(range(80))
+
+    train(DataLoader(Subset(Noisy(data), [0]), 16, sampler=range(80), num_workers=1, worker_init_fn=grow))
+    val_loader = DataLoader(Subset(Noisy(TensorDataset(x + 1, y)), range(64, 80)), 16)
+    score(val_loader)
+    """
+    report = track(ending)
+    assert report.verdict == "unknown" and "no place in the data" in report.reason

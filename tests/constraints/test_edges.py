@@ -50,7 +50,7 @@ def test_a_failed_augmented_assignment_changes_nothing():
 
 @pytest.mark.parametrize("constraint", [Interval(-1e6, 3e6), GreaterThan(-1e6)], ids=repr)
 def test_bounds_too_wide_for_the_value_warn(constraint):
-    with pytest.warns(UserWarning, match="is 0.01, and will read back as .*: the bounds are too wide"):
+    with pytest.warns(UserWarning, match="is 0.01, and will read back as 0: the bounds are too wide"):
         holding(0.01, constraint)
 
 

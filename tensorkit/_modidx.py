@@ -4270,6 +4270,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'tensorkit/trainers/records.py'),
                                             'tensorkit.trainers.records._is_adapted': ( 'trainers/records.html#_is_adapted',
                                                                                         'tensorkit/trainers/records.py'),
+                                            'tensorkit.trainers.records._is_as_initialised': ( 'trainers/records.html#_is_as_initialised',
+                                                                                               'tensorkit/trainers/records.py'),
                                             'tensorkit.trainers.records._new_lineage': ( 'trainers/records.html#_new_lineage',
                                                                                          'tensorkit/trainers/records.py'),
                                             'tensorkit.trainers.records._note_inherited': ( 'trainers/records.html#_note_inherited',

@@ -19,7 +19,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import leaves, storage_of
@@ -27,6 +27,7 @@ from ..base.frames import warn
 from ..base.optional import is_instance
 from ..base.patches import Patch, Switch
 from ..base.scopes import open_scopes, paused
+from ..base.torch_internals import overrides_off
 from ..provenance.escapes import EscapeLog
 from ..provenance.file_format import MOST_BYTES, Record, fingerprint
 from tensorkit.provenance.files import (
@@ -288,10 +289,17 @@ def _prints_in(files: list[Place], present: set[str]) -> dict[Place, set[str]]:
     return found
 
 
+def _is_as_initialised(tensor: Tensor) -> bool:
+    "Whether it is all zeros or all ones, as in any new normalisation layer."
+    with overrides_off():
+        return tensor.layout is strided and bool((tensor == 0).all() or (tensor == 1).all())
+
+
 def _inherit(model: nn.Module, named: list[Place], nearby: list[Place]) -> None:
     "Load the records that `model` has weights of. Those that it has `named` itself must fit."
     tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
-    present = {fingerprint(tensor) for tensor in tensors if not tensor.is_meta}
+    by_print = {fingerprint(tensor): tensor for tensor in tensors if not tensor.is_meta}
+    present = set(by_print)
     for file in named:
         try:
             trained = _trained_prints(read_provenance(file))
@@ -305,7 +313,8 @@ def _inherit(model: nn.Module, named: list[Place], nearby: list[Place]) -> None:
             present -= trained
     found = _prints_in(nearby, present)
     for file in sorted(found, key=lambda each: len(found[each] - present)):
-        if len(found[file] & present) > len(found[file] - present):  # a new head leaves most of them
+        telling = [each for each in found[file] & present if not _is_as_initialised(by_print[each])]
+        if len(telling) > len(found[file] - present):  # a new head leaves most of them
             load_provenance(model, file, strict=False)
             if not found[file] <= present:
                 _doubt_all(model, file, "some of the model's weights differ from it")

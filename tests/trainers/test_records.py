@@ -19,7 +19,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tensorkit import get_provenance, read_provenance, track_provenance, track_trainer
+from tensorkit import get_provenance, read_provenance, save_provenance, track_provenance, track_trainer, tracking
 from tensorkit.cli.seen import seen
 from tensorkit.trainers import records
 
@@ -130,6 +130,15 @@ def fitted(folder, model, train="train", **options):
     run = track_trainer(trainer := pl.new_trainer(folder, **options), train=train, by="id")
     trainer.fit(model, pl.Data())
     return trainer, run
+
+
+def test_zeros_and_ones_are_no_sign_of_a_neighbours_weights():
+    Path("neighbour").mkdir()
+    with tracking():
+        save_provenance(track_provenance(torch.nn.BatchNorm1d(2), "theirs"), "neighbour")
+    run = track_trainer(trainer := pl.new_trainer("mine"), by="id")
+    trainer.fit(pl.Model(), pl.Data())
+    assert get_provenance(run.model) == pl.TRAIN
 
 
 def test_load_from_checkpoint(new_process):

@@ -119,6 +119,7 @@ website:
               - gpu/fake_cuda.ipynb
               - gpu/placement.ipynb
               - syncs/rules.ipynb
+              - syncs/remedies.ipynb
               - syncs/findings.ipynb
               - syncs/modes.ipynb
           - section: Leaks and dependencies

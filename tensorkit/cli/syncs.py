@@ -20,7 +20,8 @@ from ..base.frames import is_installed, torch_callers
 from ..base.patches import Patch
 from ..base.torch_internals import CONVERT_MODULE
 from .running import Watcher, WatchReport
-from ..syncs.findings import CHECKPOINTS, Finding
+from ..syncs.findings import Finding
+from ..syncs.remedies import CHECKPOINTS
 from ..syncs.scopes import Sync, Syncs, as_guest, sync_scope
 
 # %% ../../nbs/cli/syncs.ipynb #920b3061

@@ -195,6 +195,11 @@ class SyncOperatorMode(OperatorMode):
             is_new_storage = name == "set_" and scope.residency.mark(inputs[0]) is Side.UNKNOWN  # as in a deep copy
             if not inputs or name == "lift_fresh" or is_new_storage:
                 _mark_made(scope.residency, outputs, name, running)
+                if name == "lift_fresh" and running.name in ("__getitem__", "__setitem__") and result.ndim:
+                    # torch moves a list of indices at once, so the backward pass finds them on the device.
+                    indexed = running.arguments[0][0]
+                    check_all([scope], running, rules_for("aten.index"), name, (indexed, outputs), {})
+                    scope.residency.put(result, scope.residency.mark(indexed))
             elif is_view:
                 scope.residency.follow_view(inputs[0], outputs)
             else:

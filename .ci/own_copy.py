@@ -36,12 +36,14 @@ EXCUSED = {
     "base/file_hooks": dict.fromkeys(
         ["hook_overlay", "hook_copy", "hook_copy.with_real_path", "hook_copy.with_guards"], "cannot be undone"
     ),
+    "gpu/kernels": {"_autocast_kernels": "a process can do it only once"},
     "leaks/server": {"serve": "runs in another process"},
     "constraints/base": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
     "constraints/bounds": {"replicated_like": "needs the other ranks of a job"},
     "base/torch_internals": {
         "_with_compiler_off": "needs torch 2.6",
         "_with_compiler_off.run": "needs torch 2.6",
+        "pass_spare_key": "a process can do it only once",
         "default_store": "needs the other ranks of a job",
     },
 }

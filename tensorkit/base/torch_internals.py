@@ -9,14 +9,15 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE', 'MAKE_ITERATOR',
            'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH', 'KEPT_ITERATOR', 'PARSE_TO',
            'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
-           'READ_STEP_COUNT', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions', 'set_function_modes',
-           'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
-           'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
-           'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added', 'parameters_of',
-           'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook', 'is_flat_shard',
-           'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped', 'autograd_modes',
-           'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
-           'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of']
+           'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
+           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
+           'never_trace', 'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners',
+           'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added',
+           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook',
+           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped',
+           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
+           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
+           'decomposition_of']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -467,6 +468,7 @@ GROUP_BY_DEVICE = "torch._C._group_tensors_by_device_and_dtype"  # for `foreach`
 RECOMPUTE_CHECKS = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"  # each describes a saved tensor
 GATHER_STATE = "_init_group"  # an optimiser's method that lists the gradients and the state for a step
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
+DETECT_CAUSAL_MASK = "torch.nn.modules.transformer._detect_is_causal_mask"
 VALIDATE_SAMPLE = "torch.distributions.distribution._validate_sample"
 
 # %% ../../nbs/base/torch_internals.ipynb #ebc05531

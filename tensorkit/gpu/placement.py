@@ -70,7 +70,8 @@ def _moved_parts(value: Any) -> Any:
     if isinstance(value, nn.Module):
         return [*value.parameters(), *value.buffers()]
     if isinstance(value, torch.optim.Optimizer):
-        state = [item for each in value.state.values() for key, item in each.items() if key != "step"]
+        on_host = ("step", "mu_product")  # the second is NAdam's
+        state = [item for each in value.state.values() for key, item in each.items() if key not in on_host]
         return [state, [group["params"] for group in value.param_groups]]
     return parts_of(value)
 

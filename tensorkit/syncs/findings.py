@@ -90,9 +90,9 @@ class SyncScope(Scope):
         origin, callers = running.backward_from or origin_here(), torch_callers()
         if (self.residency.presumes and callers & MADE_ON_HOST) or not self.wants(origin.function):
             return None
-        adjusted = remedy_for_callers(remedy, origin, origin.function, callers)
         marks = set(map(self.residency.mark, find_tensors(running.arguments, []))) if self.residency.presumes else set()
         op = next((caller.rpartition(".")[2] for caller in callers & CHECKPOINTS), None) or running.op(name)
+        adjusted = remedy_for_callers(remedy, origin, origin.function, callers | {op})
         return Finding(op, origin, adjusted, Hint.MADE in marks and marks <= {Hint.MADE, Side.HOST})
 
     def report_once(self, running: RunningCall, name: str, remedy: str) -> None:

@@ -200,7 +200,7 @@ class SyncOperatorMode(OperatorMode):
                     indexed = running.arguments[0][0]
                     check_all([scope], running, rules_for("aten.index"), name, (indexed, outputs), {})
                     scope.residency.put(result, scope.residency.mark(indexed))
-            elif is_view:
+            elif is_view and inputs[0].layout is torch.strided:  # a sparse tensor's views may have other memory
                 scope.residency.follow_view(inputs[0], outputs)
             else:
                 scope.residency.follow(inputs, outputs)

@@ -84,7 +84,6 @@ SYNCING = [
     "torch.linspace(0, s, 3, device=x.device)",
     "torch.logspace(s, s, 3, device=x.device)",
     "F.ctc_loss(a[:, None], index[None, 1:2], n[None], n[None] - 1)",
-    "x.nanmedian()",
     "torch.isin(index, index.repeat(9))",
     "torch.searchsorted(x, x, sorter=x.argsort())",
     "torch.segment_reduce(x, 'sum', lengths=n.repeat(2))",
@@ -132,7 +131,7 @@ SYNC_FREE = [
     "x.type(torch.float64), x.type(), x.to('meta')",
     "x[0].fill_(1.0), x.index_fill_(0, index, 1.0)",
     "torch.lerp(s, s, torch.linspace(0, 1, 3, device=x.device))",
-    "x.quantile(0.5), x.nanquantile(s), x.median(), x.nanmedian(0)",
+    "x.quantile(0.5), x.nanquantile(s), x.median(), x.nanmedian(), x.nanmedian(0)",
     "torch.isin(index, index), (index[..., None] == index.repeat(9)).any(-1)",
     "tensorkit.tensor(x, dtype=torch.float16)",
     "tensorkit.tensor([[s, s], [s, s]])",
@@ -200,7 +199,7 @@ def test_the_documented_misses_are_still_misses(snippet):
 # torch makes an assigned number on the host only for CUDA.
 INSIDE_KERNELS = (
     "mask nonzero argwhere unique bincount repeat_interleave histc equal allclose linalg linspace logspace index_fill"
-    " nanmedian isin searchsorted segment_reduce ).sample cov corrcoef"
+    " isin searchsorted segment_reduce ).sample cov corrcoef"
 )
 NOT_ON_SECOND = ("sparse", "] = 1.0", "] = 2", "] = 0.0", "one_hot(index, ", HOST_MASK)
 

@@ -4074,6 +4074,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                   'tensorkit/syncs/rules.py'),
                                        'tensorkit.syncs.rules.indexes_from_host': ( 'syncs/rules.html#indexes_from_host',
                                                                                     'tensorkit/syncs/rules.py'),
+                                       'tensorkit.syncs.rules.is_strided': ('syncs/rules.html#is_strided', 'tensorkit/syncs/rules.py'),
                                        'tensorkit.syncs.rules.is_uncoalesced': ( 'syncs/rules.html#is_uncoalesced',
                                                                                  'tensorkit/syncs/rules.py'),
                                        'tensorkit.syncs.rules.lacks': ('syncs/rules.html#lacks', 'tensorkit/syncs/rules.py'),

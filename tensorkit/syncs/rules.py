@@ -6,10 +6,10 @@
 __all__ = ['Condition', 'KEYWORD', 'RULES', 'CHECKED_ONLY_ON_CPU', 'GIVE_LENGTHS', 'Call', 'any_on_gpu', 'on_gpu', 'on_host',
            'on_both_sides', 'lacks', 'given', 'lacks_range', 'checks_lengths', 'checks_zero_points',
            'lists_gpu_tensors', 'gives_second_gradient', 'sorts_to_search', 'compares_values', 'reads_to_keep',
-           'weighs_smoothed_labels', 'reads_offsets', 'drops_padding', 'has_side_of_one', 'uploads_lengths',
-           'uploads_lengths_again', 'packs_unchecked', 'has_sparse', 'is_uncoalesced', 'has_wrong_layout',
-           'finds_entries', 'indexes_by_mask', 'indexes_from_host', 'writes_by_mask', 'writes_from_host', 'copies_to',
-           'Rule', 'rules_for']
+           'weighs_smoothed_labels', 'reads_offsets', 'drops_padding', 'is_strided', 'has_side_of_one',
+           'uploads_lengths', 'uploads_lengths_again', 'packs_unchecked', 'has_sparse', 'is_uncoalesced',
+           'has_wrong_layout', 'finds_entries', 'indexes_by_mask', 'indexes_from_host', 'writes_by_mask',
+           'writes_from_host', 'copies_to', 'Rule', 'rules_for']
 
 # %% ../../nbs/syncs/rules.ipynb #dfd0db70
 import dis
@@ -144,6 +144,10 @@ def drops_padding(call: Call) -> bool:
     return bool(call.args[9]) and call.argument(11, "padding_idx", -1) != -1 and any_on_gpu(call)
 
 
+def is_strided(call: Call) -> bool:
+    return call.args[0].layout is torch.strided and any_on_gpu(call)
+
+
 def has_side_of_one(call: Call) -> bool:
     return 1 in call.args[1][2:] and any_on_gpu(call)
 
@@ -206,7 +210,7 @@ def is_uncoalesced(call: Call) -> bool:
 
 def has_wrong_layout(call: Call) -> bool:
     "Whether a product has CSC on the left, or CSR on the right."
-    left, right = call.args[-2:]
+    left, right = find_tensors(call.args, [])[-2:]
     return (left.layout is torch.sparse_csc or right.layout is torch.sparse_csr) and any_on_gpu(call)
 
 
@@ -528,7 +532,7 @@ RULES += [
         "make the grid of points once, and multiply it by theta",
         "AffineGridGenerator.cpp",
     ),
-    Rule("aten.to_padded_tensor", any_on_gpu, "use pad_sequence", "nested/cuda/NestedTensorTransformerFunctions.cpp"),
+    Rule("aten.to_padded_tensor", is_strided, "use pad_sequence", "nested/cuda/NestedTensorTransformerFunctions.cpp"),
     Rule("unravel_index", any_on_gpu, "it uploads the shape: use // and %", "torch/functional.py"),
     Rule(
         "aten.bernoulli_.Tensor", on_both_sides, "keep the probabilities on the device", "cuda/DistributionTemplates.h"

@@ -347,6 +347,7 @@ NO_SYNC = {
     "F.cross_entropy(a, a.softmax(1), x.abs(), label_smoothing=0.1)": "",
     "F.affine_grid(a[None, :2, :3], [1, 1, 4, 4], align_corners=True)": "",
     "coo.to_sparse_csr(), csr.to_sparse_coo(), coo.t(), loose.to_dense(), coo * 2": MATRICES,
+    "jagged.to_padded_tensor(0.0, (2, 4, 4))": "jagged = torch.nested.nested_tensor([a, a[:2]], layout=torch.jagged)",
     "gradient(F.embedding_bag(index[None], wa, sparse=True), wa)": "",
     "usual(batch), unchecked(batch), usual.train()(batch, src_key_padding_mask=padding)": ENCODER,
     "unchecked.requires_grad_()(batch, src_key_padding_mask=padding)": ENCODER,

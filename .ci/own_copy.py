@@ -37,6 +37,14 @@ EXCUSED = {
         ["hook_overlay", "hook_copy", "hook_copy.with_real_path", "hook_copy.with_guards"], "cannot be undone"
     ),
     "gpu/kernels": {"_autocast_kernels": "a process can do it only once"},
+    "pytest_gpu": dict.fromkeys(
+        [
+            *("_open", "_skip_if_beyond_us", "pytest_load_initial_conftests", "pytest_configure"),
+            *("pytest_report_header", "pytest_runtest_makereport", "pytest_make_collect_report"),
+            "pytest_terminal_summary",
+        ],
+        "runs in pytest's process",
+    ),
     "leaks/server": {"serve": "runs in another process"},
     "constraints/base": {"BoundedConstraint.transform_shards": "needs the other ranks of a job"},
     "constraints/bounds": {"replicated_like": "needs the other ranks of a job"},

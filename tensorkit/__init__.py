@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .provenance.scope import tracking
     from .provenance.opaque_call import opaque
     from .provenance.subclass import ProvenanceTensor
+    from .syncs.pretend import pretend_gpu
     from .syncs.scopes import SyncError, allow_syncs, find_syncs, forbid_syncs
     from .trainers.tracked import track_trainer
 
@@ -51,6 +52,7 @@ _HOMES = {
     "provenance.scope": "tracking",
     "provenance.opaque_call": "opaque",
     "provenance.subclass": "ProvenanceTensor",
+    "syncs.pretend": "pretend_gpu",
     "syncs.scopes": "SyncError allow_syncs find_syncs forbid_syncs",
     "trainers.tracked": "track_trainer",
 }
@@ -81,6 +83,7 @@ __all__ = [
     "mark",
     "opaque",
     "patch_pyro",
+    "pretend_gpu",
     "probe",
     "read_provenance",
     "save_provenance",

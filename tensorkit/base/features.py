@@ -47,7 +47,7 @@ class Feature:
 TENSORS, CONSTRAINTS, CACHE = Feature("tensor()"), Feature("constrain()"), Feature("cached()")
 LABELS, SCOPES = Feature("labelling a tensor"), Feature("tracking()")
 COMPILED = Feature("torch.compile on labelled tensors")
-SYNCS, PRETEND_GPU = Feature("find_syncs()"), Feature("find_syncs(pretend_gpu=True)")
+SYNCS, PRETEND_GPU = Feature("find_syncs()"), Feature("pretend_gpu()")
 ROWS = Feature("noting rows, as tensorkit track and track_trainer() do,")
 EXPERIMENTS, TRACK = Feature("audit(), probe() or dependencies()"), Feature("tensorkit track")
 

@@ -6,18 +6,20 @@
 __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function_mode', 'function_modes', 'engine_backward',
            'engine_grad', 'BACKWARD_DISPATCHES', 'Fn', 'COMPILER', 'START_TRACING', 'MAKE_VARIABLE', 'HAS_MODES',
            'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES', 'IS_PARAMETER',
-           'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE', 'MAKE_ITERATOR',
-           'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH', 'KEPT_ITERATOR', 'PARSE_TO',
-           'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'RECOMPUTE_CHECKS', 'GATHER_STATE',
-           'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE', 'operator_modes', 'overrides_functions',
-           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
-           'never_trace', 'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners',
-           'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'device_to_be_added',
-           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook',
-           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped',
-           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
-           'default_store', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
-           'decomposition_of']
+           'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE', 'any_autocast',
+           'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH',
+           'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE',
+           'PUSH_SAVING_HOOKS', 'START_CUDA', 'FIND_TOOLKIT', 'MAKE_GROUP', 'PACK', 'UNPACK', 'GATHER_STATE',
+           'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE', 'operator_modes', 'SPARE_KEY', 'APPLY_FUNCTION',
+           'pin_batch', 'overrides_functions', 'set_function_modes', 'beneath_other_modes', 'stays_lowest',
+           'never_compile', 'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base', 'version',
+           'shares_memory', 'shared_empty', 'count_owners', 'sparse_values', 'sparse_entries', 'in_dual_level',
+           'innermost', 'default_device', 'factory_names', 'device_to_be_added', 'parameters_of', 'buffers_of',
+           'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook', 'is_flat_shard', 'is_replica',
+           'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped', 'autograd_modes', 'backward_node',
+           'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store', 'is_operator',
+           'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits', 'decomposition_of', 'spare_kernels',
+           'pass_spare_key', 'apply_function']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -25,7 +27,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any, TypeVar
@@ -40,6 +42,7 @@ from tensorkit.base.features import (
     CONSTRAINTS,
     EXPERIMENTS,
     LABELS,
+    PRETEND_GPU,
     SYNCS,
     TENSORS,
     Feature,
@@ -287,6 +290,11 @@ def default_device() -> torch.device | None:
 _constructors = private("torch.utils._device._device_constructors", SYNCS)
 
 
+def factory_names() -> set[str]:
+    "The names of the functions that make a tensor on the default device."
+    return {func.__name__ for func in _constructors()}
+
+
 def device_to_be_added(func: Any) -> torch.device | None:
     "The device that a mode below will give to a call of `func` that names none."
     defaults = [mode.device for mode in function_modes() if isinstance(mode, _DeviceMode)]
@@ -407,14 +415,14 @@ def _saving_hooks_by_trial(_: bool) -> object:
 _graph_task = private("torch._C._current_graph_task_id", CACHE, LABELS)
 _TOP_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
 _saving_hooks = private(_TOP_HOOKS, CACHE) if exists(_TOP_HOOKS) else _saving_hooks_by_trial
-_any_autocast = private("torch._C._is_any_autocast_enabled", CACHE)
+any_autocast = private("torch._C._is_any_autocast_enabled", CACHE, PRETEND_GPU)
 
 
 def autograd_modes() -> tuple[bool, bool, bool] | None:
     "Whether grad, inference and autocast are on. None in a backward pass, a checkpoint or a `torch.func` transform."
     if _graph_task() != -1 or _saving_hooks(False) is not None or in_transform():
         return None
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _any_autocast()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), any_autocast()
 
 # %% ../../nbs/base/torch_internals.ipynb #c454287d
 _current_node = private("torch._C._current_autograd_node", SYNCS)
@@ -465,7 +473,11 @@ FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._ge
 COPY_FOR_MASKING = "torch.masked.MaskedTensor._preprocess_data"  # clones the data and the mask
 CONVERT_MODULE = "torch.nn.modules.module._apply"
 GROUP_BY_DEVICE = "torch._C._group_tensors_by_device_and_dtype"  # for `foreach` optimisers and gradient clipping
-RECOMPUTE_CHECKS = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"  # each describes a saved tensor
+PUSH_SAVING_HOOKS = "torch._C._autograd._push_saved_tensors_default_hooks"
+START_CUDA = "torch.cuda._lazy_init"
+FIND_TOOLKIT = "torch.utils.cpp_extension._join_cuda_home"  # for compiling a CUDA extension
+MAKE_GROUP = "torch.distributed.distributed_c10d._new_process_group_helper"
+PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"
 GATHER_STATE = "_init_group"  # an optimiser's method that lists the gradients and the state for a step
 READ_STEP_COUNT = "torch.optim.optimizer._get_value"
 DETECT_CAUSAL_MASK = "torch.nn.modules.transformer._detect_is_causal_mask"
@@ -550,3 +562,32 @@ def decomposition_of(operator: Any, tensors: Sequence[Tensor]) -> Callable[..., 
     if any(tensor.is_nested for tensor in tensors) or not all(_is_composite(operator, key) for key in backends):
         return None
     return partial(operator._op_dk, _Keys.CompositeImplicitAutograd)
+
+# %% ../../nbs/base/torch_internals.ipynb #28e7c325
+_including = private("torch._C._IncludeDispatchKeyGuard", PRETEND_GPU)
+SPARE_KEY = "AutocastIPU"
+
+
+@contextmanager
+def spare_kernels(are_on: bool) -> Iterator[None]:
+    "A block in which operators do, or do not, go through the kernels of `SPARE_KEY`, and never the CPU's autocast."
+    key = getattr(_Keys, SPARE_KEY)
+    with _excluding(_Keys.AutocastCPU, True), _excluding(key, not are_on), _including(key) if are_on else nullcontext():
+        yield
+
+
+def pass_spare_key() -> Any:
+    "Let an operator with no kernel for `SPARE_KEY` through, for as long as the result lives."
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, SPARE_KEY)
+    return library
+
+# %% ../../nbs/base/torch_internals.ipynb #422dfc60
+_FunctionBase = private("torch.autograd.function._SingleLevelFunction", PRETEND_GPU)
+APPLY_FUNCTION = "torch.autograd.function._SingleLevelFunction.apply"
+pin_batch = private("torch.utils.data._utils.pin_memory.pin_memory", SYNCS)
+
+
+def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    "What `APPLY_FUNCTION` does when it is not patched."
+    return super(_FunctionBase, cls).apply(*args, **kwargs)

@@ -22,9 +22,10 @@ from ..base.frames import Line, caller_function, caller_line, torch_callers, use
 from ..base.patches import Switch
 from ..base.scopes import Scope, ScopeMode
 from ..base.torch_internals import backward_node
-from ..gpu.placement import Hint, Residency, Side, Upload, combined, confirm_uploads, is_accelerated
+from ..gpu.calls import DeviceCall
 from .remedies import CHECKPOINTS, MADE_ON_HOST, remedy_for_callers
 from .rules import Call, Rule
+from .sides import Hint, Residency, Side, Upload, combined, confirm_uploads, is_accelerated
 
 # %% ../../nbs/syncs/findings.ipynb #9235f675
 @dataclass(unsafe_hash=True)
@@ -50,11 +51,9 @@ def origin_here() -> Origin:
 
 # %% ../../nbs/syncs/findings.ipynb #76b48814
 @dataclass(slots=True)
-class RunningCall:
-    "A call of a torch function, for as long as it runs."
+class RunningCall(DeviceCall):
+    "What the finder adds to the device's record of a call."
 
-    name: str
-    arguments: Sequence[Any] = ()
     backward_from: Origin | None = None  # a backward pass may run in a thread with no line of the user's
     told: set[Scope] = field(default_factory=set)  # the scopes that have reported this call
     error: Exception | None = None  # what a scope raised when it did
@@ -62,7 +61,11 @@ class RunningCall:
 
     def op(self, name: str) -> str:
         "What to call a sync in the operator or node `name`."
-        node = backward_node() if self.backward_from else None
+        is_gradients = self.name in ("cpu", "cuda") and "tensorkit.gpu.gradients.send_back" in torch_callers()
+        node, name = (
+            backward_node() if self.backward_from or is_gradients else None,
+            "to_copy" if is_gradients else name,
+        )
         if node is None:
             return self.name.strip("_")
         return node if name == node else f"{name} in {node}"
@@ -78,10 +81,9 @@ class SyncScope(Scope):
         allow: Iterable[str] | str = (),
         strict: bool = False,
         mode_class: type[ScopeMode] = ScopeMode,
-        believes: bool = False,
     ) -> None:
         super().__init__(mode_class, allow=allow)
-        self.residency, self.report, self.strict = Residency(on_gpu, believes), report, strict
+        self.residency, self.report, self.strict = Residency(on_gpu), report, strict
         self.uploads: dict[Origin, Upload] = {}
         self.provisional: dict[Finding, int] = {}
 
@@ -143,7 +145,7 @@ def report_uploads(scope: SyncScope, running: RunningCall, operands: Sequence[Te
     residency = scope.residency
     if residency.presumes and residency.has_accelerator and any(map(is_accelerated, operands)):
         scope.stop_presuming()  # a Mac's GPU is in use after all
-        residency.is_real = residency.is_certain = True
+        residency.is_certain = True
     for upload in confirm_uploads(residency, operands) if scope.uploads else ():
         for finding, count in upload.findings.items():
             scope.report_during(running, finding, count)
@@ -169,7 +171,8 @@ def check_all(
     scopes: list[SyncScope], running: RunningCall, rules: Sequence[Rule], name: str, args: Any, kwargs: Any
 ) -> list[SyncScope]:
     "Tell each scope for which one of `rules` holds, and return those."
-    return [s for s in scopes if check_rules(s, running, rules, name, Call(args, kwargs, s.residency))] if rules else []
+    distinct = dict.fromkeys(scopes if rules else ())  # a scope may be open more than once
+    return [each for each in distinct if check_rules(each, running, rules, name, Call(args, kwargs, each.residency))]
 
 
 def report_warning(scopes: list[SyncScope], running: RunningCall, name: str, told: Iterable[Scope]) -> None:

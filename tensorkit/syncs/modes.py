@@ -9,16 +9,15 @@ __all__ = ['SPECTRAL_OPERATORS', 'OnNode', 'took_another_path', 'operator_mode_o
 # %% ../../nbs/syncs/modes.ipynb #a91475c9
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from ..base import torch_internals
-from ..base.containers import find_tensors, graph_nodes, storage_of
+from ..base.containers import find_tensors, graph_nodes
 from ..base.scopes import ENGINES, ScopeMode
 from tensorkit.base.torch_internals import (
     OperatorMode,
@@ -27,21 +26,10 @@ from tensorkit.base.torch_internals import (
     overrides_off,
     set_operator_modes,
 )
-from ..gpu.fake_cuda import for_the_cpu, is_pretend
-from tensorkit.gpu.placement import (
-    Hint,
-    Mark,
-    Move,
-    Residency,
-    Side,
-    asks_where,
-    combined,
-    is_accelerated,
-    mark_moved,
-    move_in,
-    remedy_for,
-    say_where,
-)
+from ..gpu import calls
+from ..gpu.fake_cuda import cuda_answers, is_believed
+from ..gpu.moves import Invocation, Move, asks_where, is_pretend, move_in, say_where
+from ..gpu.placement import is_on_gpu, joint_place, place_here, place_of, put
 from tensorkit.syncs.findings import (
     RunningCall,
     SyncScope,
@@ -54,7 +42,20 @@ from tensorkit.syncs.findings import (
     report_warning,
     take_warnings,
 )
-from .rules import CHECKED_ONLY_ON_CPU, GIVE_LENGTHS, Call, Rule, rules_for
+from .rules import CHECKED_ONLY_ON_CPU, Call, Rule, rules_for
+from tensorkit.syncs.sides import (
+    Hint,
+    Mark,
+    Residency,
+    Side,
+    Transfer,
+    as_guessed,
+    combined,
+    is_accelerated,
+    mark_moved,
+    remedy_for,
+    transfer_in,
+)
 
 # %% ../../nbs/syncs/modes.ipynb #9bebf322
 SPECTRAL_OPERATORS = {"linalg_svd", "linalg_eigh"}
@@ -137,12 +138,9 @@ _REAL_COPIES = [
 
 
 @cache
-def _describe_operator(operator: Any) -> tuple[str, list[Rule], bool]:
-    "An operator's short name, its rules, and whether it returns views."
-    parts = str(operator).split(".")
-    name = parts[len(parts) > 1].lstrip("_")
-    copies = [rule for rule in _REAL_COPIES if rule.names == name]
-    return name, rules_for(str(operator)) + copies, getattr(operator, "is_view", False)
+def _with_rules(func: Any) -> tuple[calls.Operator, list[Rule]]:
+    operator = calls.describe_operator(func)
+    return operator, rules_for(str(func)) + [rule for rule in _REAL_COPIES if rule.names == operator.name]
 
 # %% ../../nbs/syncs/modes.ipynb #a62a5f30
 def _mark_made(residency: Residency, outputs: Sequence[Tensor], name: str, running: RunningCall) -> None:
@@ -150,12 +148,35 @@ def _mark_made(residency: Residency, outputs: Sequence[Tensor], name: str, runni
     is_from_python = name == "lift_fresh"
     if is_from_python and running.name in ("__getitem__", "__setitem__"):
         mark: Any = Side.HOST
-    elif is_from_python or residency.is_real:
+    elif is_from_python:
         mark = Hint.MADE
     else:
         mark = combined(list(map(residency.mark, find_tensors(running.arguments, []))))
     for output in outputs:
         residency.put(output, mark)
+
+# %% ../../nbs/syncs/modes.ipynb #21042d91
+def _mark_results(
+    residency: Residency, running: RunningCall, name: str, is_view: bool, inputs: list[Tensor], result: Any
+) -> None:
+    outputs = find_tensors((result,), [])
+    is_new_storage = name == "set_" and residency.mark(inputs[0]) is Side.UNKNOWN  # as in a deep copy
+    if not inputs or name == "lift_fresh" or is_new_storage:
+        _mark_made(residency, outputs, name, running)
+    elif is_view:
+        residency.follow_view(inputs[0], outputs)
+    else:
+        residency.follow(inputs, outputs)
+
+
+def _upload_indices(scopes: list[SyncScope], running: RunningCall, indices: Tensor) -> None:
+    "torch moves a list of indices at once, so the backward pass finds them on the device."
+    indexed = running.arguments[0][0]
+    check_all(scopes, running, rules_for("aten.index"), "lift_fresh", (indexed, [indices]), {})
+    if is_on_gpu(indexed):
+        put(indices, place_of(indexed))
+    for scope in scopes:
+        scope.residency.put(indices, scope.residency.mark(indexed))
 
 # %% ../../nbs/syncs/modes.ipynb #c193ee05
 class SyncOperatorMode(OperatorMode):
@@ -172,42 +193,49 @@ class SyncOperatorMode(OperatorMode):
         kwargs = kwargs or {}
         is_hidden, inputs = torch_internals.overrides_are_off(), find_tensors((*args, *kwargs.values()), [])
         with torch_internals.overrides_off():
-            whole = None if is_hidden else torch_internals.decomposition_of(func, inputs)
+            whole = torch_internals.decomposition_of(func, inputs)
             if whole is None:
-                return self._run(func, args, kwargs, inputs, is_hidden)
+                return self._run((func, args, kwargs), inputs, is_hidden)
         with self, torch_internals.subclasses_off():
             return torch_internals.with_lazy_bits(whole, args, kwargs)
 
-    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor], hidden: bool) -> Any:
-        (name, rules, is_view), owner, running = _describe_operator(func), self.owner, self.owner.running
-        running.was_spectral |= name in SPECTRAL_OPERATORS
-        for scope in owner.scopes:
+    def _run(self, invocation: Invocation, inputs: list[Tensor], is_hidden: bool) -> Any:
+        (operator, rules), scopes, running = _with_rules(invocation[0]), self.owner.scopes, self.owner.running
+        name, is_view = operator.name, operator.is_view and inputs[0].layout is torch.strided
+        places = (
+            calls.admit_operator(running, operator, invocation, inputs, is_hidden)
+            if cuda_answers.holders and not is_view
+            else None
+        )
+        guessing = [scope for scope in scopes if not scope.residency.is_certain]
+        for scope in guessing:
             report_uploads(scope, running, inputs)
-        rules = [] if hidden or running.name in CHECKED_ONLY_ON_CPU else rules
-        told = check_all(owner.scopes, running, rules, name, args, kwargs)
-        listens = running.backward_from is not None and torch.cuda.is_initialized()  # each operator counts there
-        with counting_warnings() if listens else nullcontext():
-            result = torch_internals.with_lazy_bits(func, args, kwargs)
-        if listens and take_warnings():
-            report_warning(owner.scopes, running, name, told)
-        outputs = find_tensors((result,), [])
-        for scope in owner.scopes:
-            is_new_storage = name == "set_" and scope.residency.mark(inputs[0]) is Side.UNKNOWN  # as in a deep copy
-            if not inputs or name == "lift_fresh" or is_new_storage:
-                _mark_made(scope.residency, outputs, name, running)
-                if name == "lift_fresh" and running.name in ("__getitem__", "__setitem__") and result.ndim:
-                    # torch moves a list of indices at once, so the backward pass finds them on the device.
-                    indexed = running.arguments[0][0]
-                    check_all([scope], running, rules_for("aten.index"), name, (indexed, outputs), {})
-                    scope.residency.put(result, scope.residency.mark(indexed))
-            elif is_view and inputs[0].layout is torch.strided:  # a sparse tensor's views may have other memory
-                scope.residency.follow_view(inputs[0], outputs)
-            else:
-                scope.residency.follow(inputs, outputs)
+        is_checked = rules and not is_hidden and running.name not in CHECKED_ONLY_ON_CPU
+        told = check_all(scopes, running, rules, name, *invocation[1:]) if is_checked else []
+        if places is not None and not torch.cuda.is_initialized():
+            result = calls.run_operator(running, operator, invocation, inputs, places)
+        else:
+            result = _run_plainly(scopes, running, name, invocation, told)
+        running.was_spectral |= name in SPECTRAL_OPERATORS
+        for scope in guessing:
+            _mark_results(scope.residency, running, name, is_view, inputs, result)
+        if name == "lift_fresh" and running.name in ("__getitem__", "__setitem__") and result.ndim:
+            _upload_indices(scopes, running, result)
         return result
 
+
+def _run_plainly(scopes: list[SyncScope], running: RunningCall, name: str, invocation: Invocation, told: Any) -> Any:
+    "Run an operator that the pretend device has no part in. In a backward pass on CUDA, each one's warnings count."
+    if running.backward_from is None or not torch.cuda.is_initialized():
+        return torch_internals.with_lazy_bits(*invocation)
+    with counting_warnings():
+        result = torch_internals.with_lazy_bits(*invocation)
+    if take_warnings():
+        report_warning(scopes, running, name, told)
+    return result
+
 # %% ../../nbs/syncs/modes.ipynb #74152cb9
-def _check_move(scope: SyncScope, running: RunningCall, move: Move) -> Mark:
+def _check_move(scope: SyncScope, running: RunningCall, move: Transfer) -> Mark:
     "Report `move` if it is known to sync, and return the mark for its result."
     residency = scope.residency
     mark = residency.mark(move.data) if isinstance(move.data, Tensor) else Side.HOST
@@ -247,52 +275,55 @@ class SyncMode(ScopeMode):
     def running(self) -> RunningCall:
         return getattr(self.local, "running", None) or (self.passes[-1] if self.passes else RunningCall(""))
 
-    @contextmanager
-    def during(self, running: RunningCall) -> Iterator[None]:
-        "A block in which this is the thread's current call. A scope's error comes out as the scope raised it."
-        outer, self.local.running = getattr(self.local, "running", None), running
-        self.passes += [running] if running.backward_from else []
-        try:
-            yield
-        except Exception as error:
-            if running.error is None or running.error is error:
-                raise
-            raise running.error from None
-        finally:
-            self.local.running = outer
-            if running.backward_from:
-                self.passes.pop()
-
     @never_compile
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if not self.scopes:  # the last one was closed from another thread
-            return func(*args, **kwargs)
         if asks_where(func, name, args, kwargs):
-            return say_where([scope.residency for scope in self.scopes], func, args, kwargs)
+            guessing = [scope.residency for scope in self.scopes if not scope.residency.is_certain]
+            return say_where((func, args, kwargs), partial(as_guessed, guessing))
+        if name == "__get__" or not self.scopes:  # the last scope may have been closed from another thread
+            return func(*args, **kwargs)
+        if types and not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # torch now asks that class, such as a LinearOperator, with the mode still on
         running = RunningCall(name, (args, *kwargs.values()), origin_here() if func in ENGINES else None)
-        listens = torch.cuda.is_initialized()
-        with self.during(running), counting_warnings() if listens else nullcontext():
-            try:
-                is_pass = func in ENGINES
-                result = _backward(self, func, types, args, kwargs) if is_pass else _forward(self, func, args, kwargs)
-            finally:
-                was_warned = listens and take_warnings()
-            if was_warned:  # of what C++ does between the operators of a backward pass, torch warns only at its end
-                report_warning(self.scopes, running, name, running.told)
-            return result
+        outer, self.local.running = getattr(self.local, "running", None), running
+        try:
+            run = _listening if torch.cuda.is_initialized() else _backward if running.backward_from else _forward
+            return run(self, running, (func, args, kwargs), types)
+        except Exception as error:
+            if running.error is None or running.error is error:
+                raise
+            raise running.error from None  # as the scope raised it
+        finally:
+            self.local.running = outer
+
+
+def _listening(mode: SyncMode, running: RunningCall, invocation: Invocation, types: Any) -> Any:
+    "Make a call with CUDA in use, and report what torch's own debug mode warns of."
+    with counting_warnings():
+        try:
+            result = (_backward if running.backward_from else _forward)(mode, running, invocation, types)
+        finally:
+            was_warned = take_warnings()
+    if was_warned:  # of what C++ does between the operators of a backward pass, torch warns only at its end
+        report_warning(mode.scopes, running, running.name, running.told)
+    return result
 
 # %% ../../nbs/syncs/modes.ipynb #524c0349
-def _backward(mode: SyncMode, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _backward(mode: SyncMode, running: RunningCall, invocation: Invocation, types: Any) -> Any:
     "Run a backward pass with `mode` still on."
-    has_others = torch_internals.any_function_mode()
+    (func, args, kwargs), has_others = invocation, torch_internals.any_function_mode()
     subclass = next(filter(torch_internals.overrides_functions, types), None)
     with (
         torch_internals.beneath_other_modes(mode),
         usual_formulas(find_tensors(args[:1], []), partial(_check_node, mode)),
+        ExitStack() as stack,
     ):
+        mode.passes.append(running)
+        stack.callback(mode.passes.pop)
+        kwargs = calls.admit_gradients(args[0], kwargs)
         if has_others:
             return func(*args, **kwargs)
         if subclass is not None:
@@ -302,68 +333,67 @@ def _backward(mode: SyncMode, func: Any, types: Any, args: Sequence[Any], kwargs
 
 def _check_node(mode: SyncMode, name: str, got: Any, gave: Any) -> None:
     "Check a node that ran with the operator mode off, and mark its gradients."
+    inputs, outputs = find_tensors(got, []), find_tensors(gave, [])
+    for output in outputs if inputs else ():
+        put(output, joint_place(list(map(place_of, inputs))))
     mode.running.told.update(check_all(mode.scopes, mode.running, rules_for(name), name, (got, gave), {}))
     for scope in mode.scopes:
-        scope.residency.follow(find_tensors(got, []), find_tensors(gave, []))
+        scope.residency.follow(inputs, outputs)
 
-# %% ../../nbs/syncs/modes.ipynb #c3e8089d
-def _may_share_memory(name: str, result: Any, args: Sequence[Any]) -> bool:
-    "Whether `result` may be its first argument's memory, and not a copy."
-    if not (args and isinstance(result, Tensor)) or is_lazy(result):
-        return False
-    return (
-        storage_of(result) is storage_of(args[0]) if isinstance(args[0], Tensor) else name in ("as_tensor", "asarray")
-    )
+# %% ../../nbs/syncs/modes.ipynb #fca20b3e
+def _transfers(scopes: list[SyncScope], name: str, move: Move) -> list[tuple[SyncScope, Transfer]]:
+    "What each scope makes of a move."
+    found = [(scope, each) for scope in dict.fromkeys(scopes) if (each := transfer_in(name, move, scope.residency))]
+    for scope, transfer in found:
+        if transfer.says_cuda and not scope.residency.is_certain:
+            scope.stop_presuming()
+            if transfer.origin is Side.GPU and move.crosses and not is_believed():
+                put(move.data, place_here(True, "declared"))
+    return found
 
 
-def _call(mode: SyncMode, func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves_host: bool) -> Any:
-    "Make the call, on the CPU if it names the pretend device."
-    running, name = mode.running, mode.running.name
-    is_pinned = name in ("pin_memory", "is_pinned") and mode.scopes[-1].residency.mark(args[0]) is Hint.PINNED
-    if is_pinned:
-        return args[0] if name == "pin_memory" else True
-    pretended = for_the_cpu(name, (func, args, kwargs))
-    pins = pretended is not None and (name == "pin_memory" or kwargs.get("pin_memory"))
-    func, args, kwargs = pretended or (func, args, kwargs)
-    result = func(*args, **kwargs)
-    if took_another_path(name, running.arguments, running.was_spectral):
+def _is_meant(move: Move, transfers: list[tuple[SyncScope, Transfer]]) -> bool:
+    "Whether the device is to make this move."
+    return is_believed() or move.is_to_gpu or all(each.target is Side.HOST for _, each in transfers)
+
+# %% ../../nbs/syncs/modes.ipynb #357bf6b1
+def _run_exactly(mode: SyncMode, running: RunningCall, invocation: Invocation, move: Move | None) -> Any:
+    "Make a call, and make it again if the operator mode has changed its formula."
+    func, args, kwargs = invocation
+    result = calls.run_call(running, invocation, move) if cuda_answers.holders else func(*args, **kwargs)
+    if not took_another_path(running.name, running.arguments, running.was_spectral):
+        return result
+    place = place_of(result)
+    if not (place.is_gpu and is_believed()):  # a GPU has its own rounding anyway
         with operator_mode_off():
-            result = func(*args, **kwargs)
+            put(result := func(*args, **kwargs), place)
         for scope in mode.scopes:
-            scope.residency.follow(find_tensors(running.arguments, []), find_tensors((result,), []))
-    if pretended and (pins or leaves_host) and _may_share_memory(name, result, args):
-        result = result.clone()
-    for scope in mode.scopes if pins else ():
-        scope.residency.put(result, Hint.PINNED)
+            scope.residency.follow(running.operands, [result])
     return result
 
-# %% ../../nbs/syncs/modes.ipynb #b503c3e9
-def _leaves_pretend_device(scope: SyncScope, move: Move, result: Any) -> bool:
-    "Whether this is a download from the pretend device that has made no copy yet."
-    is_download = scope.residency.says_cuda and (move.origin, move.target) == (Side.GPU, Side.HOST)
-    return is_download and _may_share_memory("", result, [move.data])
 
-
-def _forward(mode: SyncMode, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _forward(mode: SyncMode, running: RunningCall, invocation: Invocation, types: Any) -> Any:
     "Check a call for syncs, make it, and mark its result."
-    running, name = mode.running, mode.running.name
+    name, (func, args, kwargs) = running.name, invocation
     if torch_internals.any_function_mode() and kwargs.get("device") is None:
         default = torch_internals.device_to_be_added(func)
         kwargs = kwargs | {"device": default} if is_pretend(default) else kwargs
-    moves = [(scope, move) for scope in mode.scopes if (move := move_in(name, args, kwargs, scope.residency))]
-    for scope, move in moves:
-        if move.says_cuda:
-            scope.stop_presuming()
-    check_all(mode.scopes, running, _function_rules(name), name, args, kwargs)
-    marks = [(scope, move.data, _check_move(scope, running, move)) for scope, move in moves]
-    result = _call(mode, func, args, kwargs, any(move.origin is not Side.GPU for _, move in moves))
-    if name != "copy_" and any(_leaves_pretend_device(scope, move, result) for scope, move in moves):
-        result = result.clone()
-    for scope, data, mark in [] if name == "copy_" else marks:
-        result = mark_moved(result, data, mark, scope.residency)
-    for scope in mode.scopes:
-        if name in GIVE_LENGTHS:
+    invocation, move = (func, args, kwargs), move_in(name, args, kwargs)
+    transfers = [] if move is None else _transfers(mode.scopes, name, move)
+    move = move if move is not None and _is_meant(move, transfers) else None
+    if cuda_answers.holders:
+        calls.admit_call(running, invocation, move)
+    if rules := _function_rules(name):
+        check_all(mode.scopes, running, rules, name, args, kwargs)
+    marks = [(scope.residency, each.data, _check_move(scope, running, each)) for scope, each in transfers]
+    result = _run_exactly(mode, running, invocation, move)
+    for residency, data, mark in marks:
+        if name != "copy_" and not residency.is_certain:
+            result = mark_moved(result, data, mark, residency)
+    if name in calls.GIVE_LENGTHS:
+        for scope in mode.scopes:
             scope.residency.put(result[1], Side.HOST)
-        elif func == _SET_DATA:  # this is how `Module.to` moves a parameter
+    elif name == "__set__" and func == _SET_DATA:  # this is how `Module.to` moves a parameter
+        for scope in mode.scopes:
             scope.residency.put(args[0], scope.residency.mark(args[1]), alone=True)
     return result

@@ -53,6 +53,10 @@ TORCH_SETTINGS = [
 CHECKPOINTS = {"torch.serialization.save", "torch.serialization.load"}
 TORCH_CALLS = [
     Advice("|".join(sorted(CHECKPOINTS)), "a checkpoint is copied whole: do it seldom, and under allow_syncs()"),
+    Advice("to_copy in .*", "a gradient is copied to its tensor's device: keep what is trained on the GPU"),
+    Advice(
+        "torch.autograd.graph.(pack_to|unpack_from)_cpu", "offloading waits for each tensor: use checkpoint instead"
+    ),
     Advice(CONVERT_MODULE, "a model's move is meant: make it before the scope, or under allow_syncs()"),
     Advice("torch.optim.swa_utils.update_parameters", "AveragedModel reads its count: average with lerp_ yourself"),
     Advice("float & torch.optim.lr_scheduler.step", "the scheduler reads its metric: step it once an epoch"),

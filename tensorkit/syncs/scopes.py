@@ -6,145 +6,36 @@
 __all__ = ['find_syncs', 'Sync', 'SyncError', 'forbid_syncs', 'allow_syncs']
 
 # %% ../../nbs/syncs/scopes.ipynb #29500d5e
-import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
-
-from ..base.containers import tensors_in
-from ..base.features import SYNCS
 from ..base.frames import Line
-from ..base.loaders import LoaderListener
-from ..base.patches import Patch, Switch, eager
 from ..base.reports import Table
-from ..base.scopes import backward_heard, block, open_scopes, paused
-from ..base.torch_internals import overrides_off
-from ..gpu.fake_cuda import cuda_answers, gpu_believed, has_cuda, has_own_accelerator, is_pretend
-from ..gpu.placement import Hint, Side
+from ..base.scopes import block, paused
+from ..gpu.fake_cuda import has_cuda
+from ..gpu.placement import is_on_gpu, place_here, put
 from .findings import Finding, Origin, SyncScope
 from .modes import SyncMode
+from .pretend import device_open
+from .sides import declared_tensors
 
-# %% ../../nbs/syncs/scopes.ipynb #4ba4420c
-class _BatchesMarked(LoaderListener):
-    "With no accelerator, a loader warns of `pin_memory=True`. So it runs unpinned, and its batches are marked instead."
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.hints: WeakKeyDictionary[Any, Hint] = WeakKeyDictionary()
-
-    def on_start(self, iterator: Any, loader: DataLoader[Any]) -> DataLoader[Any]:
-        if open_scopes(SyncMode):
-            self.hints[iterator] = Hint.PINNED if loader.pin_memory else Hint.MADE
-            loader = copy.copy(loader)
-            loader.pin_memory = False
-        return loader
-
-    def on_batch(self, iterator: Any, batch: Any) -> Any:
-        for scope in open_scopes(SyncMode) if iterator in self.hints else ():
-            for tensor in tensors_in(batch):
-                if scope.residency.mark(tensor) is not Side.GPU:
-                    scope.residency.put(tensor, self.hints[iterator], alone=True)
-        return batch
-
-
-_batches_marked = _BatchesMarked()
-
-# %% ../../nbs/syncs/scopes.ipynb #b900aafe
-# `torch.load` and `torch.save` move whole storages, which no mode sees. So a storage is moved as a tensor of its bytes.
-def _bytes_in(storage: torch.UntypedStorage) -> Tensor:
-    with overrides_off():
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
-def _restoring(restore: Callable[..., Any], storage: torch.UntypedStorage, location: str) -> Any:
-    if is_pretend(location) and open_scopes(SyncMode):
-        return _bytes_in(storage).cuda().untyped_storage()
-    return restore(storage, location)
-
-
-def _saving(location_of: Callable[..., str], storage: torch.UntypedStorage) -> str:
-    "Count the download. The file still says 'cpu', so that it opens on this machine."
-    if storage.device.type == "cpu":
-        residencies, contents = [scope.residency for scope in open_scopes(SyncMode)], _bytes_in(storage)
-        if any(each.says_cuda and each.mark(contents) is Side.GPU for each in residencies):
-            contents[:1].cpu()
-    return location_of(storage)
-
-# %% ../../nbs/syncs/scopes.ipynb #c5a41f62
-def _guest_of(host: SyncScope) -> SyncScope:
-    """A scope for another thread, which shares the marks of `host` and so can use the pretend device.
-
-    It reports nothing, since a job that waits does not hold up the thread that feeds the GPU.
-    """
-    guest = SyncScope((), host.report, mode_class=SyncMode)
-    guest.residency, guest.provisional, guest.pauses = host.residency, host.provisional, [None]
-    return guest
-
-
-def as_guest(job: Callable[..., Any]) -> Callable[..., Any]:
-    "`job`, for another thread to run on the pretend device of this one."
-    hosts = open_scopes(SyncMode)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for host in hosts:
-                stack.enter_context(_guest_of(host))
-            return job(*args, **kwargs)
-
-    return run if hosts else job
-
-
-def _submitting(submit: Callable[..., Any], pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return submit(pool, as_guest(job), *args, **kwargs)
-
-# %% ../../nbs/syncs/scopes.ipynb #22d02458
-@Switch
+# %% ../../nbs/syncs/scopes.ipynb #d17c9023
 @contextmanager
-def _no_hub_kernels() -> Iterator[None]:
-    "Keep transformers from downloading CUDA kernels for its layers, which the pretend GPU could not run."
-    before, os.environ["USE_HUB_KERNELS"] = os.environ.get("USE_HUB_KERNELS"), "0"
-    try:
-        yield
-    finally:
-        os.environ.pop("USE_HUB_KERNELS", None)
-        os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
-
-# %% ../../nbs/syncs/scopes.ipynb #541bfa45
-# A function mode sees only calls on tensors, in its own thread. transformers loads weights in a pool of threads.
-_checkpoints_and_pools = Patch(
-    cuda_answers.when,
-    {
-        "torch.serialization.default_restore_location": _restoring,
-        "torch.serialization.location_tag": _saving,
-        "concurrent.futures.ThreadPoolExecutor.submit": _submitting,
-    },
-    feature=SYNCS,
-)
-
-
 def sync_scope(
     on_gpu: Sequence[object],
     report: Callable[[Finding, int], None],
     allow: Iterable[str] | str = (),
     strict: bool = False,
     pretend_gpu: bool = False,
-) -> SyncScope:
-    "A `SyncScope` with the patches that this machine needs."
-    SYNCS.check()
+) -> Iterator[None]:
+    "A block with a `SyncScope` open, on the device that this machine needs."
     believes = pretend_gpu and not has_cuda()
-    scope = SyncScope(on_gpu, report, allow, strict, SyncMode, believes)
-    scope.switches += [eager, backward_heard]  # first, so that the compiler is imported before `torch.cuda` is patched
-    scope.switches += [] if has_cuda() else [cuda_answers, _checkpoints_and_pools, _no_hub_kernels]
-    scope.switches += [_batches_marked] if believes or not has_own_accelerator() else []
-    scope.switches += [gpu_believed] if believes else []
-    return scope
+    for tensor in declared_tensors(on_gpu) if believes else ():
+        if not is_on_gpu(tensor):
+            put(tensor, place_here(True, "declared"))
+    with device_open(believes), SyncScope(on_gpu, report, allow, strict, SyncMode):
+        yield
 
 # %% ../../nbs/syncs/scopes.ipynb #b5a7e89e
 @block
@@ -152,7 +43,7 @@ def find_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
     strict: bool = False,  # Whether to add what only may stall, such as a `non_blocking` copy from unpinned memory
-    pretend_gpu: bool = False,  # Whether `torch.cuda.is_available()` is true in the block, even with no GPU
+    pretend_gpu: bool = False,  # Whether the block runs inside `pretend_gpu()`, with `on_gpu` put on that GPU
 ) -> Iterator["Syncs"]:  # For the `with` block, a list of rows that grows as it runs and prints as a table
     """A scope that lists the lines at which Python would wait for the GPU. It watches its own thread, and nests.
 
@@ -231,7 +122,7 @@ def forbid_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines that may sync
     strict: bool = False,  # Whether to refuse what only may stall, too
-    pretend_gpu: bool = False,  # Whether `torch.cuda.is_available()` is true in the block, even with no GPU
+    pretend_gpu: bool = False,  # Whether the block runs inside `pretend_gpu()`, with `on_gpu` put on that GPU
 ) -> Iterator[None]:  # A context manager
     """A scope that refuses any line at which Python would wait for the GPU.
 

@@ -52,6 +52,7 @@ EXCUSED = {
         "_with_compiler_off": "needs torch 2.6",
         "_with_compiler_off.run": "needs torch 2.6",
         "pass_spare_key": "a process can do it only once",
+        "rename_backend": "needs a process group",
         "default_store": "needs the other ranks of a job",
     },
 }

@@ -14,10 +14,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import sent_to
 from ..base.frames import warn
-from ..base.torch_internals import buffers_of
+from ..base.torch_internals import buffers_of, in_transform, overrides_off
 from tensorkit.constraints.bounds import (
     HALVES,
     CheckedBounds,
@@ -245,6 +246,25 @@ class BoundedTransform(CheckedBounds):
         "`check` for the value of a raw tensor."
         return self.check(self.transform(tensor))
 
+# %% ../../nbs/constraints/base.ipynb #b750a95e
+_uploaded = WeakIdKeyDictionary()  # for a lower bound: the device, the two bounds as they were, and their copies
+
+
+def _bounds_on(device: torch.device, key: Tensor, bounds: tuple[Tensor, Tensor]) -> list[Tensor]:
+    "Copies of `bounds` on `device`. They are kept for as long as `key` lives."
+    is_plain = all(type(bound) is Tensor and bound.is_cpu and not bound.requires_grad for bound in bounds)
+    if torch.compiler.is_compiling() or in_transform() or not is_plain:
+        return [sent_to(device, bound) for bound in bounds]
+    made_for, before, copies = _uploaded.get(key, (None, (), ()))
+    with overrides_off():
+        if made_for == (device, bounds[0].dtype) and all(map(torch.equal, before, bounds)):
+            return list(copies)
+    with torch.inference_mode(False):  # a later call may need them in a graph
+        before, copies = [bound.clone() for bound in bounds], [sent_to(device, bound) for bound in bounds]
+    if type(copies[0]) is Tensor:  # and not a tracer's stand-in
+        _uploaded[key] = (device, bounds[0].dtype), before, copies
+    return list(copies)
+
 # %% ../../nbs/constraints/base.ipynb #a18ac023
 def _operands(constraint: BoundedTransform, tensor: Any) -> tuple[Tensor, Tensor, Tensor]:
     "`tensor`, and the bounds in its dtype and on its device. Raises if that dtype cannot hold them."
@@ -257,7 +277,7 @@ def _operands(constraint: BoundedTransform, tensor: Any) -> tuple[Tensor, Tensor
     if tensor.dtype is not lower.dtype:
         lower, upper = round_inward(lower, upper, tensor.dtype)
     if tensor.device != lower.device:
-        lower, upper = sent_to(tensor.device, lower), sent_to(tensor.device, upper)
+        lower, upper = _bounds_on(tensor.device, buffers["lower_bound"], (lower, upper))
     return tensor, lower, upper
 
 # %% ../../nbs/constraints/base.ipynb #746752d2

@@ -125,8 +125,8 @@ def _check_conversion(owner: nn.Module, name: str, of_tensor: Callable[[Tensor],
     raw, constraint = raw_and_constraint(owner, name)
     if raw.is_meta or is_sharded(raw) or not constraint.enforced:
         return
+    dtype = of_tensor(raw.detach().new_empty(0)).dtype  # in the open, since it may name the pretend GPU
     with torch.no_grad(), overrides_off():
-        dtype = of_tensor(raw.new_empty(0)).dtype
         if dtype is raw.dtype or dtype not in HALVES:
             return
         try:

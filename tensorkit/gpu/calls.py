@@ -146,12 +146,7 @@ def admit_operator(
         return places
     if True in sides and call.name and call.backward_from is None:
         _, args, kwargs = invocation
-        if (
-            is_mixed
-            and call.place is None
-            and call.name != "ctc_loss"
-            and mixes_devices(operator.func, operator.name, args, kwargs)
-        ):
+        if is_mixed and call.place is None and mixes_devices(operator.func, operator.name, args, kwargs):
             raise device_error(call.name, operator.func, operator.name, args, kwargs)
         check_kernel(operator.name, inputs)
     elif (

@@ -23,8 +23,16 @@ from torch.overrides import handle_torch_function
 from ..base.containers import map_leaves
 from ..base.features import PRETEND_GPU, SYNCS, exists
 from ..base.patches import Patch
-from ..base.torch_internals import FIND_TOOLKIT, GROUP_BY_DEVICE, MAKE_GROUP, START_CUDA, any_function_mode
-from .placement import THE_GPU, finish_downloads
+from tensorkit.base.torch_internals import (
+    FIND_TOOLKIT,
+    GROUP_BY_DEVICE,
+    MAKE_FAKE,
+    MAKE_GROUP,
+    START_CUDA,
+    any_function_mode,
+    rename_backend,
+)
+from .placement import THE_GPU, finish_downloads, is_on_gpu
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #19848480
 def is_believed() -> bool:
@@ -149,14 +157,18 @@ class _OldStyle(type):
     dtype: torch.dtype
 
     def __call__(cls, *args: Any, device: Any = None) -> Any:
-        return torch.empty(0, dtype=cls.dtype, device=device or "cuda").new(*args)
+        if cls.__module__.endswith("sparse") and args and isinstance(args[0], Tensor):
+            return torch.sparse_coo_tensor(*args, dtype=cls.dtype, device=device or "cuda")
+        result = torch.empty(0, dtype=cls.dtype, device=device or "cuda").new(*args)
+        return result.zero_().to_sparse() if cls.__module__.endswith("sparse") else result
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, Tensor) and instance.type() == type_name(cls)
 
 
 def _old_style(original: Any) -> type:
-    return _OldStyle(original.__name__, (), {"__module__": "torch.cuda", "dtype": original.dtype, "is_cuda": True})
+    module = "torch.cuda.sparse" if original.is_sparse else "torch.cuda"
+    return _OldStyle(original.__name__, (), {"__module__": module, "dtype": original.dtype, "is_cuda": True})
 
 
 def _setting_default_type(set_default: Callable[[Any], None], t: Any) -> None:
@@ -172,8 +184,19 @@ class PretendProperties:
     major: int = 8
     minor: int = 0
     total_memory: int = 80 * 2**30
-    multi_processor_count: int = 1
+    multi_processor_count: int = 100
+    max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
+    L2_cache_size: int = 40 * 2**20
+    shared_memory_per_block: int = 48 * 2**10
+    shared_memory_per_multiprocessor: int = 160 * 2**10
+    clock_rate: int = 1_500_000
+    memory_clock_rate: int = 1_500_000
+    memory_bus_width: int = 4096
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    gcnArchName: str = name
+    uuid: str = "00000000-0000-0000-0000-000000000000"
 
 
 def check_ordinal(device: Any) -> None:
@@ -214,6 +237,7 @@ _CUDA = _answering(
         "memory_summary": f"{_CARD.name} has no memory to report",
         "utilization": 0,
         "stream": nullcontext(),
+        "device_of": nullcontext(),
         "is_current_stream_capturing": False,
     },
     "init set_stream set_per_process_memory_fraction ipc_collect reset_peak_memory_stats reset_max_memory_allocated"
@@ -226,13 +250,14 @@ _CUDA = _answering(
     "set_rng_state": lambda _, *args, **kwargs: _set_rng_state(*args, **kwargs),
 }
 _CLASSES = {"Stream": PretendStream, "Event": PretendEvent, "device": _DeviceBlock}
-_OLD_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_OLD_DTYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_OLD_TYPES = [f"torch.cuda.{layout}{dtype}Tensor" for layout in ("", "sparse.") for dtype in _OLD_DTYPES]
 
 cuda_answers = Patch(
     "While a sync scope or `pretend_gpu` is open, with no CUDA",
     _at_their_homes("cuda", _CUDA) | {"torch.set_default_tensor_type": _setting_default_type},
     values={f"torch.cuda.{name}": _gives(cls) for name, cls in _CLASSES.items()}
-    | {f"torch.cuda.{kind}Tensor": _old_style for kind in _OLD_TYPES}
+    | {name: _old_style for name in _OLD_TYPES if exists(name)}
     | {"torch.Generator": _gives(PretendGenerator)},
     feature=SYNCS,
 )
@@ -261,9 +286,11 @@ def _scattering(scatter: Any, module: Any, inputs: Any, kwargs: Any, device_ids:
 def _with_gloo(
     make: Callable[..., Any], size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
 ) -> Any:
-    if "nccl" in backend or backend == "undefined":
-        backend, kwargs = torch.distributed.Backend("gloo"), kwargs | {"backend_options": None, "device_id": None}
-    return make(size, rank, ranks, backend, *args, **kwargs)
+    options = kwargs | {"backend_options": None, "device_id": None}
+    has_nccl = "nccl" in backend or backend == "undefined"
+    group, store = make(size, rank, ranks, torch.distributed.Backend("gloo") if has_nccl else backend, *args, **options)
+    rename_backend(group, backend)
+    return group, store
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #be26fbb4
 class NeedsRealGpu(NotImplementedError):
@@ -278,6 +305,12 @@ class NeedsRealGpu(NotImplementedError):
 
 def _cannot_run(what: str, *_: Any, **__: Any) -> None:
     raise NeedsRealGpu(what)
+
+
+def _tracing(make_fake: Callable[..., Any], mode: Any, tensor: Tensor, **options: Any) -> Any:
+    if is_on_gpu(tensor):  # a fake tensor that says "cuda" would abort a CPU build of torch
+        raise NeedsRealGpu("tracing a tensor that is on the GPU, as torch.export does,")
+    return make_fake(mode, tensor, **options)
 
 
 _BEYOND_US = {
@@ -296,6 +329,7 @@ _BELIEFS = {
     "cuda.is_available": True,
     "cuda.device_count": 1,
     "cuda.is_bf16_supported": True,
+    "cuda.get_arch_list": ["sm_80"],
     "backends.cuda.is_built": True,
     "backends.cudnn.is_acceptable": False,  # an RNN would hand its weights to cuDNN
 }
@@ -323,7 +357,8 @@ gpu_believed = Patch(
     {f"torch.{name}": _gives(answer) for name, answer in _BELIEFS.items()}
     | _at_their_homes("cuda", _SEEDING)
     | _at_their_homes("accelerator", _ACCELERATOR)
-    | {"torch.nn.DataParallel.scatter": _scattering, GROUP_BY_DEVICE: _grouping}
+    | {"torch.nn.DataParallel.scatter": _scattering, GROUP_BY_DEVICE: _grouping, MAKE_FAKE: _tracing}
+    | {"torch.get_device_module": lambda module_of, device=None: module_of("cuda" if device is None else device)}
     | (_NCCL if torch.distributed.is_available() else {})
     | {target: partial(_cannot_run, what) for target, what in _BEYOND_US.items()},
     values={

@@ -145,13 +145,13 @@ AS_ON_CUDA: dict[str, Callable[..., Any]] = {
 def without_cpu_kernel(error: RuntimeError, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     "The result of an operator on the GPU for which the CPU has raised `error`, if CUDA would have given one."
     name, operands = str(operator), find_tensors((args, *kwargs.values()), [])
-    if re.fullmatch(r"aten\.(add|badd|b|)b?mm\.dtype", name):
+    if re.fullmatch(r"aten\.(add|badd|b|)b?mm\.dtype(_out)?", name):
         dtype = next(each for each in args if isinstance(each, torch.dtype))
-        return operator.overloadpacket(*(each.to(dtype) for each in operands), **kwargs)
+        return operator.overloadpacket(*(each.to(dtype) for each in find_tensors(args, [])), **kwargs)
     if re.search("not implemented for '(ComplexHalf|Half|BFloat16)'", str(error)) and _is_wider_on_cuda(name, operands):
         result = _widened(_WIDER, operator, *args, **kwargs)
         return args[0].copy_(result) if operator.overloadpacket.__name__.endswith("_") else result
-    if "with arguments from the 'CPU' backend" in str(error):
+    if re.search("with arguments from the 'CPU' backend|not (implemented|supported) on (the )?CPU", str(error)):
         raise NeedsRealGpu(f"the CUDA kernel of {name}") from None
     raise error
 

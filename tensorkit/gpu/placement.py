@@ -45,11 +45,12 @@ def place_here(is_gpu: bool, how: str = "made", is_guess: bool = False, is_pinne
     return Place(is_gpu, how, line, users_line() if is_installed(line[0]) else None, is_guess, is_pinned)
 
 # %% ../../nbs/gpu/placement.ipynb #6930f261
-_UNSEEN = Place(is_gpu=False)
+_UNSEEN, _UNKNOWN = Place(is_gpu=False), Place(is_gpu=False, is_guess=True)
 
 
 def place_of(tensor: Tensor) -> Place:
-    return getattr(storage_of(tensor), "pretend_place", _UNSEEN)
+    storage = storage_of(tensor)  # the batched gradients of `gradcheck` have none
+    return _UNKNOWN if storage is None else getattr(storage, "pretend_place", _UNSEEN)
 
 
 def is_on_gpu(tensor: Tensor) -> bool:

@@ -37,6 +37,7 @@ _TAKE_ANY_DEVICE = re.compile(
     "(foreach_)?copy_?|fill_?|bernoulli_|(slice|select|diagonal|as_strided)_scatter|set_|resize_as_?|is_same_size"
     "|is_set_to|has_\\w+|new_zeros_with_same_feature_meta|pack_padded_sequence|nested_\\w+"
 )
+_TORCHS_OWN = ("aten", "torch_nn", "torchvision")  # another library's kernel may take what it likes
 _INDEXES = re.compile("(unsafe_)?index(_put(_impl)?_?)?")
 
 
@@ -50,7 +51,7 @@ def _clash(operands: Sequence[Tensor], written: Sequence[Tensor], takes_numbers:
 
 def mixes_devices(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     "Whether CUDA would refuse this call of an operator for where its operands are."
-    if _TAKE_ANY_DEVICE.fullmatch(name) or getattr(operator, "namespace", "") != "aten":
+    if _TAKE_ANY_DEVICE.fullmatch(name) or getattr(operator, "namespace", "") not in _TORCHS_OWN:
         return False
     written = find_tensors((args[0] if name.endswith("_") else None, *kwargs.values()), [])
     if name.startswith("foreach_"):
@@ -162,7 +163,10 @@ def check_call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     "Raise if CUDA would refuse this call of a torch function, whose result goes to `place` if that is known."
     if name in _NEED_HOST:
         _check_on_host(name, args, kwargs)
-    elif func == _SET_GRAD:
+    elif name == "meshgrid" and _clash(find_tensors(args, []), [], False):  # it only makes views
+        places = " and ".join(dict.fromkeys(str(place_of(each)) for each in find_tensors(args, [])))
+        raise RuntimeError(f"meshgrid expects all tensors to have the same device. They are {places}")
+    elif name == "__set__" and func == _SET_GRAD:
         check_gradients(args[0], args[1], is_assigned=True)
     if place is not None and place.is_gpu and place.is_pinned:
         raise RuntimeError(_ONLY_HOST_PINS.replace("only", "Only"))

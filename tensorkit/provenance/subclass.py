@@ -22,11 +22,13 @@ from .tags import Tracked, plain_class, route_of
 
 # %% ../../nbs/provenance/subclass.ipynb #72da41b8
 def _repr_with_labels(tensor: Tensor) -> str:
-    if any_function_mode() and tensor.layout is torch.strided and not tensor.is_nested:
-        # Printing waits for the GPU. No mode sees the real `repr` below, so give `find_syncs` a small one.
-        repr(tensor.new_zeros(min(tensor.numel(), 1)))
+    # Printing waits for the GPU. No mode sees the real `repr` below, so give `find_syncs` a small one.
+    is_heard = any_function_mode() and tensor.layout is torch.strided and not tensor.is_nested
+    sample = repr(tensor.new_zeros(min(tensor.numel(), 1))) if is_heard else ""
     with overrides_off():
         parts = [repr(untracked_alias(tensor, keep_graph=False)).removesuffix(")")]
+        if tensor.is_cpu and "device='cuda:0'" in sample:  # it is on the pretend GPU
+            parts.append("device='cuda:0'")
         if tensor.grad_fn is not None:
             parts.append(f"grad_fn=<{type(tensor.grad_fn).__name__}>")
         elif tensor.requires_grad:

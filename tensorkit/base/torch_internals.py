@@ -19,7 +19,7 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped', 'autograd_modes',
            'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
            'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
-           'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function']
+           'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -541,10 +541,15 @@ def set_operator_modes(modes: Sequence[Any]) -> None:
         _push_operator_mode(mode)
 
 
+_set_excluded = private("torch._C._dispatch_tls_set_dispatch_key_excluded", SYNCS)
+_lazy_keys = cache(lambda: (_Keys.Conjugate, _Keys.Negative, _Keys.ZeroTensor))
+
+
 def with_lazy_bits(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     "Call an operator from an operator mode. torch would ignore `conj()` and lazy negation in all that it calls."
-    with _excluding(_Keys.Conjugate, False), _excluding(_Keys.Negative, False), _excluding(_Keys.ZeroTensor, False):
-        return func(*args, **kwargs)
+    for key in _lazy_keys():
+        _set_excluded(key, False)  # torch excludes them for this one dispatch, so there is nothing to put back
+    return func(*args, **kwargs)
 
 # %% ../../nbs/base/torch_internals.ipynb #5444050f
 _keys_of = private("torch._C._dispatch_keys", SYNCS)
@@ -553,7 +558,7 @@ _has_kernel_for = private("torch._C._dispatch_has_kernel_for_dispatch_key", SYNC
 
 
 @cache
-def _is_composite(operator: Any, backend: Any = None) -> bool:
+def is_composite(operator: Any, backend: Any = None) -> bool:
     "Whether `operator` is defined only through others, with no kernel of its own for `backend`."
     if not (is_operator(operator) and _has_kernel(operator.name())):
         return False
@@ -564,10 +569,10 @@ def _is_composite(operator: Any, backend: Any = None) -> bool:
 
 def decomposition_of(operator: Any, tensors: Sequence[Tensor]) -> Callable[..., Any] | None:
     "torch's own C++ definition of `operator` in terms of others, unless the tensors' device has a kernel for it."
-    if not _is_composite(operator):
+    if not is_composite(operator):
         return None
     backends = [(_keys_of(tensor) & _keys_after(_Keys.BackendSelect)).highestPriorityTypeId() for tensor in tensors]
-    if any(tensor.is_nested for tensor in tensors) or not all(_is_composite(operator, key) for key in backends):
+    if any(tensor.is_nested for tensor in tensors) or not all(is_composite(operator, key) for key in backends):
         return None
     return partial(operator._op_dk, _Keys.CompositeImplicitAutograd)
 

@@ -87,6 +87,10 @@ class SyncScope(Scope):
         self.uploads: dict[Origin, Upload] = {}
         self.provisional: dict[Finding, int] = {}
 
+    def is_idle(self) -> bool:
+        "Whether no sync could matter to it now."
+        return False
+
     def finding(self, running: RunningCall, name: str, remedy: str) -> Finding | None:
         "The finding for a sync that is happening now, if this scope wants it."
         origin, callers = running.backward_from or origin_here(), torch_callers()
@@ -158,7 +162,7 @@ def check_rules(scope: SyncScope, running: RunningCall, rules: Sequence[Rule], n
         scope.report_once(running, name, rule.remedy)
         return True
     operands = find_tensors((call.args, *call.kwargs.values()), []) if scope.uploads else []
-    if isinstance(mark := combined(list(map(scope.residency.mark, operands))), frozenset):
+    if operands and isinstance(mark := combined(list(map(scope.residency.mark, operands))), frozenset):
         scope.residency.supposes_uploads = True
         rule = next((rule for rule in rules if rule.is_certain and rule.when(call)), None)
         scope.residency.supposes_uploads = False
@@ -171,7 +175,7 @@ def check_all(
     scopes: list[SyncScope], running: RunningCall, rules: Sequence[Rule], name: str, args: Any, kwargs: Any
 ) -> list[SyncScope]:
     "Tell each scope for which one of `rules` holds, and return those."
-    distinct = dict.fromkeys(scopes if rules else ())  # a scope may be open more than once
+    distinct = dict.fromkeys(each for each in scopes if rules and not each.is_idle())  # one may be open twice
     return [each for each in distinct if check_rules(each, running, rules, name, Call(args, kwargs, each.residency))]
 
 

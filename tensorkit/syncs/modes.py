@@ -191,31 +191,43 @@ class SyncOperatorMode(OperatorMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_hidden, inputs = torch_internals.overrides_are_off(), find_tensors((*args, *kwargs.values()), [])
-        with torch_internals.overrides_off():
+        (operator, rules), is_hidden = _with_rules(func), torch_internals.overrides_are_off()
+        guessing = [scope for scope in self.owner.scopes if not scope.residency.is_certain]
+        with overrides_off():
+            if operator.is_view and not (guessing or rules) and args[0].layout is torch.strided:
+                return func(*args, **kwargs)  # half of all operators are these
+            inputs = find_tensors((*args, *kwargs.values()), [])
             whole = torch_internals.decomposition_of(func, inputs)
             if whole is None:
-                return self._run((func, args, kwargs), inputs, is_hidden)
+                return self._run(
+                    operator, [] if is_hidden else rules, (func, args, kwargs), inputs, guessing, is_hidden
+                )
         with self, torch_internals.subclasses_off():
             return torch_internals.with_lazy_bits(whole, args, kwargs)
 
-    def _run(self, invocation: Invocation, inputs: list[Tensor], is_hidden: bool) -> Any:
-        (operator, rules), scopes, running = _with_rules(invocation[0]), self.owner.scopes, self.owner.running
-        name, is_view = operator.name, operator.is_view and inputs[0].layout is torch.strided
-        places = (
-            calls.admit_operator(running, operator, invocation, inputs, is_hidden)
-            if cuda_answers.holders and not is_view
-            else None
-        )
-        guessing = [scope for scope in scopes if not scope.residency.is_certain]
+    def _run(
+        self,
+        operator: calls.Operator,
+        rules: list[Rule],
+        invocation: Invocation,
+        inputs: list[Tensor],
+        guessing: list[SyncScope],
+        is_hidden: bool,
+    ) -> Any:
+        scopes, running, name, places = self.owner.scopes, self.owner.running, operator.name, None
+        is_view = operator.is_view and inputs[0].layout is torch.strided
+        if cuda_answers.holders and not is_view:
+            places = calls.admit_operator(running, operator, invocation, inputs, is_hidden)
+            if rules and not guessing and is_believed() and not any(place.is_gpu for place in places):
+                rules = []  # all is on the host
         for scope in guessing:
             report_uploads(scope, running, inputs)
-        is_checked = rules and not is_hidden and running.name not in CHECKED_ONLY_ON_CPU
+        is_checked = rules and running.name not in CHECKED_ONLY_ON_CPU
         told = check_all(scopes, running, rules, name, *invocation[1:]) if is_checked else []
-        if places is not None and not torch.cuda.is_initialized():
-            result = calls.run_operator(running, operator, invocation, inputs, places)
-        else:
+        if places is None or (running.backward_from and torch.cuda.is_initialized()):
             result = _run_plainly(scopes, running, name, invocation, told)
+        else:
+            result = calls.run_operator(running, operator, invocation, inputs, places)
         running.was_spectral |= name in SPECTRAL_OPERATORS
         for scope in guessing:
             _mark_results(scope.residency, running, name, is_view, inputs, result)
@@ -260,7 +272,6 @@ def _check_move(scope: SyncScope, running: RunningCall, move: Transfer) -> Mark:
 
 # %% ../../nbs/syncs/modes.ipynb #c763e70b
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_function_rules = cache(rules_for)
 
 
 class SyncMode(ScopeMode):
@@ -372,9 +383,19 @@ def _run_exactly(mode: SyncMode, running: RunningCall, invocation: Invocation, m
     return result
 
 
+@cache
+def _needs_no_check(name: str) -> bool:
+    return not (rules_for(name) or name in _MATMUL or name in _WANT_NO_VECTORS)
+
+
 def _forward(mode: SyncMode, running: RunningCall, invocation: Invocation, types: Any) -> Any:
     "Check a call for syncs, make it, and mark its result."
     name, (func, args, kwargs) = running.name, invocation
+    if _needs_no_check(name) and calls.is_ordinary(name, kwargs):
+        result = func(*args, **kwargs)
+        if running.is_mixed:
+            calls.send_gradients_back(running, result)
+        return result
     if torch_internals.any_function_mode() and kwargs.get("device") is None:
         default = torch_internals.device_to_be_added(func)
         kwargs = kwargs | {"device": default} if is_pretend(default) else kwargs
@@ -383,7 +404,7 @@ def _forward(mode: SyncMode, running: RunningCall, invocation: Invocation, types
     move = move if move is not None and _is_meant(move, transfers) else None
     if cuda_answers.holders:
         calls.admit_call(running, invocation, move)
-    if rules := _function_rules(name):
+    if rules := rules_for(name):
         check_all(mode.scopes, running, rules, name, args, kwargs)
     marks = [(scope.residency, each.data, _check_move(scope, running, each)) for scope, each in transfers]
     result = _run_exactly(mode, running, invocation, move)

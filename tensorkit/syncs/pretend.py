@@ -32,7 +32,7 @@ from tensorkit.base.torch_internals import (
 from ..gpu.fake_cuda import cuda_answers, gpu_believed, has_cuda, has_own_accelerator, waits_heard
 from ..gpu.gradients import gradients_checked
 from ..gpu.moves import storages_moved
-from ..gpu.placement import finish_downloads
+from ..gpu.placement import IN_FLIGHT, finish_downloads
 from .findings import RunningCall, SyncScope
 from .modes import SyncMode, SyncOperatorMode
 from .sides import Hint, Side
@@ -47,6 +47,9 @@ class _DeviceScope(SyncScope):
     def __init__(self) -> None:
         super().__init__((), lambda finding, count: None, mode_class=SyncMode)
         self.residency.is_certain, self.residency.presumes, self.debug_level = True, False, 0
+
+    def is_idle(self) -> bool:
+        return not (IN_FLIGHT or self.debug_level)
 
     def report_once(self, running: RunningCall, name: str, remedy: str) -> None:
         finish_downloads()

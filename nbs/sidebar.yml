@@ -149,6 +149,8 @@ website:
           - section: The command
             contents:
               - cli/running.ipynb
+              - cli/steps.ipynb
+              - cli/baseline.ipynb
               - cli/syncs.ipynb
               - cli/loader_names.ipynb
               - cli/scored_rows.ipynb

@@ -8,7 +8,9 @@ __all__ = ['watch_here', 'main']
 # %% ../../nbs/cli/main.ipynb #a05088a1
 import argparse
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,10 +20,11 @@ from typing import Any, NoReturn, TextIO
 import tensorkit
 from ..base.frames import as_globs
 from ..base.isolation import isolated, started, wait_for
-from ..base.reports import Report, printable
-from ..base.run_script import Program, read_program
+from ..base.reports import Report, printable, write_atomically
+from ..base.run_script import Program, read_module, read_program
 from ..base.scratch import Scratch
-from .running import FAILED, INTERRUPTED, Watcher, report_stream, status_of, watch
+from .baseline import read_baseline
+from .running import FAILED, FINE, INTERRUPTED, Watcher, report_stream, status_of, watch
 
 # %% ../../nbs/cli/main.ipynb #67df8167
 class _Parser(argparse.ArgumentParser):
@@ -46,7 +49,7 @@ _COMMANDS = {
 }
 _KEEP_FILES = {
     "syncs": "let the script write its real files; by default, what it writes is discarded",
-    "track": "let the script write its real files with --steps too, as it does without",
+    "track": "let the script write its real files with --steps or --pretend-gpu too",
 }
 _DEFAULT_STEPS = {"syncs": 10, "track": 0}  # ten steps tell a loop from its set-up, but a leak may come at any time
 _STATUS = "exit status: 0 nothing found, 1 a finding, 2 an error, 3 unknown or inconclusive"
@@ -55,6 +58,7 @@ _STATUS = "exit status: 0 nothing found, 1 a finding, 2 an error, 3 unknown or i
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tensorkit", description="Check a PyTorch script without editing it.", epilog=_STATUS)
     parser.add_argument("--version", action="version", version=f"tensorkit {tensorkit.__version__}")
+    parser.set_defaults(baseline=None, update_baseline=False, accepted=None, draft=None)
     choices, commands = parser.add_subparsers(dest="command", required=True), {}
     for name, (job, example) in _COMMANDS.items():
         epilog = f"example:\n  tensorkit {name} {example}\n\n{_STATUS}"
@@ -63,15 +67,23 @@ def _parser() -> argparse.ArgumentParser:
     for name, steps in _DEFAULT_STEPS.items():
         add = commands[name].add_argument
         add(
-            "--steps", type=_steps, default=steps, metavar="N", help=f"stop after N optimiser steps; 0 is all ({steps})"
+            "--steps",
+            type=_steps,
+            default=steps,
+            metavar="N",
+            help=f"stop after N turns of the loop; 0 is all ({steps})",
         )
         add("--allow", action="append", default=[], metavar="GLOB", help="ignore a module.function, as in '*.log'")
         add("--keep-files", action="store_true", help=_KEEP_FILES[name])
-    commands["syncs"].add_argument("--strict", action="store_true", help="also list what only may stall")
-    commands["track"].add_argument(
-        "--held-out", action="append", default=[], metavar="NAME", help="a loader that must reach no model"
-    )
+    add = commands["syncs"].add_argument
+    add("--strict", action="store_true", help="also list what only may stall")
+    add("--baseline", metavar="FILE", help="fail only for a sync that is not in this file")
+    add("--update-baseline", action="store_true", help="write this run's findings to that file")
+    add = commands["track"].add_argument
+    add("--held-out", action="append", default=[], metavar="NAME", help="a loader that must reach no model")
+    add("--pretend-gpu", action="store_true", help="give the script a GPU, on a machine that has none")
     for name in ("syncs", "track", "audit"):
+        commands[name].add_argument("-m", action="store_true", help="the script is a module, as for python -m")
         commands[name].add_argument("script", nargs=argparse.PARSER, help="a script or a notebook, and its arguments")
     commands["seen"].add_argument("folder", type=Path, help="a folder of runs, or one checkpoint")
     commands["seen"].add_argument("label", nargs="?", help='a label; id=7 stands for ("id", 7)')
@@ -112,22 +124,30 @@ def _watcher(options: argparse.Namespace) -> Watcher:
     if options.command == "syncs":
         from tensorkit.cli.syncs import SyncWatcher
 
-        return SyncWatcher(options.steps, options.allow, options.strict)
+        return SyncWatcher(options.steps, options.allow, options.strict, options.accepted)
     from tensorkit.cli.track import TrackWatcher
 
-    return TrackWatcher(options.steps, options.held_out, options.allow)
+    return TrackWatcher(options.steps, options.held_out, options.allow, options.pretend_gpu)
 
 
 def watch_here(scratch: Scratch | None, options: argparse.Namespace, program: Program, args: list[str]) -> int:
     "Run the script in this process, print its report, and give the exit status."
     stream = report_stream(is_apart=options.json)
-    return _catching_errors(options, lambda: _show(options, stream, *watch(program, args, _watcher(options), scratch)))
+
+    def work() -> int:
+        report, status = watch(program, args, _watcher(options), scratch)
+        if options.draft is not None and status == FINE:
+            with open(options.draft, "wb", closefd=False) as draft:
+                draft.write(vars(report)["new_baseline"])
+        return _show(options, stream, report, status)
+
+    return _catching_errors(options, work)
 
 
 def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> int:
     "Run `syncs` or `track`, in isolation unless the script is to write its real files."
     as_globs(options.allow)  # a mistake in them is found before anything is copied
-    if options.keep_files or (options.command == "track" and not options.steps):
+    if options.keep_files or (options.command == "track" and not (options.steps or options.pretend_gpu)):
         return watch_here(None, options, program, args)
     with (
         isolated(program, args, Path.cwd()) as scratch,
@@ -135,7 +155,31 @@ def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> in
     ):
         return wait_for(process)
 
+# %% ../../nbs/cli/main.ipynb #019dbfb9
+def _update_baseline(options: argparse.Namespace, run: Callable[[], int]) -> int:
+    path = Path(options.baseline).resolve()  # now, since with --keep-files the script may change our folder
+    with tempfile.TemporaryFile() as draft:
+        options.draft = draft.fileno()
+        os.set_inheritable(options.draft, True)
+        status = run()
+        draft.seek(0)
+        contents = draft.read()
+    if status == FINE and contents:
+        write_atomically(path, contents)
+        print(f"tensorkit syncs: wrote {printable(options.baseline)}", file=sys.stderr)
+        return FINE
+    print(f"tensorkit syncs: {printable(options.baseline)} was not written", file=sys.stderr)
+    return status or FAILED
+
 # %% ../../nbs/cli/main.ipynb #fb5f038e
+def _refuse_misplaced(options: argparse.Namespace, args: list[str]) -> None:
+    "Raise for an option of ours that follows the script, if the run would do another job without it."
+    name = "held_out" if options.command == "track" else "update_baseline"
+    option = f"--{name.replace('_', '-')}"
+    if options.script[0] != "--" and not getattr(options, name) and any(each.startswith(option) for each in args):
+        raise ValueError(f"{option} goes before the script. If it is the script's own option, put -- before the script")
+
+
 def _run(options: argparse.Namespace) -> int:
     if options.command == "seen":
         from tensorkit.cli.seen import seen
@@ -143,15 +187,19 @@ def _run(options: argparse.Namespace) -> int:
         report: Report = seen(options.folder, options.label)
         return _show(options, report_stream(is_apart=False), report, status_of(report))
     path, *args = options.script[options.script[0] == "--" :]
+    program = read_module(path) if options.m else read_program(path)
     if options.command == "audit":
-        report = tensorkit.audit_script(path, *args)
+        from tensorkit.leaks.script_audit import judge_script
+
+        report = judge_script(program, args)
         return _show(options, report_stream(is_apart=False), report, status_of(report))
-    is_misplaced = options.script[0] != "--" and any(each.startswith("--held-out") for each in args)
-    if options.command == "track" and not options.held_out and is_misplaced:
-        raise ValueError(
-            "--held-out goes before the script. If it is the script's own option, put -- before the script"
-        )
-    return _watch(options, read_program(path), args)
+    _refuse_misplaced(options, args)
+    if options.baseline is not None:
+        options.accepted = read_baseline(options.baseline, options.update_baseline)
+    elif options.update_baseline:
+        raise ValueError("--update-baseline needs --baseline FILE")
+    run = partial(_watch, options, program, args)
+    return _update_baseline(options, run) if options.update_baseline else run()
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -11,14 +11,14 @@ import os
 import sys
 import warnings
 from contextlib import ExitStack
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..base.isolation import exec_isolated, explained
 from ..base.reports import Report, RunReport
 from ..base.run_script import Program, exec_program, own_traceback
 from ..base.scratch import Scratch
 
-# %% ../../nbs/cli/running.ipynb #fdbd8818
+# %% ../../nbs/cli/running.ipynb #3cb8d7f6
 class WatchReport(RunReport):
     how_to_keep = " To keep them, pass --keep-files."
 
@@ -28,27 +28,10 @@ class StopScript(BaseException):
 
 
 class Watcher(ExitStack):
-    "What watches one run. With `most_steps=0`, the script runs to its end."
-
-    def __init__(self, most_steps: int) -> None:
-        super().__init__()
-        self.most_steps, self.steps, self.is_stopped = most_steps, 0, False
+    "What watches one run."
 
     def start(self) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook  # not before: `--help` needs no torch
-
-        self.enter_context(register_optimizer_step_post_hook(self.after_step))
-
-    def after_step(self, optimiser: Any, *_: Any) -> None:
-        self.steps += 1
-        if 0 < self.most_steps <= self.steps:
-            self.is_stopped = True
-            raise StopScript
-
-    def extent(self) -> str:
-        "How much of the script has run, as words for a report."
-        steps = f"{self.steps} optimiser step{'' if self.steps == 1 else 's'}"
-        return f"in the first {steps}" if self.is_stopped else f"in {steps}"
+        raise NotImplementedError
 
     def report(self) -> WatchReport:
         raise NotImplementedError

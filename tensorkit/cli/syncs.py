@@ -5,27 +5,31 @@
 # %% auto #0
 __all__ = ['SingleSyncs', 'SyncReport', 'Stall', 'SyncWatcher']
 
-# %% ../../nbs/cli/syncs.ipynb #f83da180
+# %% ../../nbs/cli/syncs.ipynb #0aa66e5a
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import Tensor
 
 from ..base.features import SYNCS
 from ..base.frames import is_installed, torch_callers
 from ..base.patches import Patch
 from ..base.torch_internals import CONVERT_MODULE
-from .running import Watcher, WatchReport
-from ..syncs.findings import CHECKPOINTS, Finding
+from .baseline import Baseline, encode_baseline
+from .running import WatchReport
+from .steps import PATIENCE, CallPath, Loops, StepWatcher, Unit, loops_on
+from ..syncs.findings import Finding
 from ..syncs.scopes import Sync, Syncs, as_guest, sync_scope
 
 # %% ../../nbs/cli/syncs.ipynb #920b3061
 class SingleSyncs(Syncs):
-    "The lines that sync only once. They need no remedy, so that column is left out."
+    "Lines that are no finding. They need no remedy, so that column is left out."
 
     headings = Syncs.headings[:3]  # type: ignore[assignment]
 
@@ -33,18 +37,36 @@ class SingleSyncs(Syncs):
         return super().cells(row)[:3]
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @dataclass(repr=False, eq=False)
 class SyncReport(WatchReport):
-    "Its verdict is 'found', 'not_observed' or 'unknown'."
+    "Its verdict is 'found', 'not_observed' or 'unknown', or 'listed' if the findings go into a baseline."
 
-    syncs: Syncs
-    once: SingleSyncs
+    syncs: Syncs  # the findings; with a baseline, the new ones
+    seldom: SingleSyncs
+    once: SingleSyncs  # set-up
     steps: int
-    exported = ("syncs", "once", "steps")
+    known: list[Sync] = field(default_factory=list)  # the findings that the baseline accepts
+    unmatched: list[str] = field(default_factory=list)  # its entries, and the globs, that matched nothing
+    new_baseline: bytes = b""
+    exported = ("syncs", "seldom", "once", "steps", "known", "unmatched")
 
     def details(self) -> str:
-        repeated = f"\n\n{self.syncs}" if self.syncs else ""
-        return repeated + (f"\n\nOnly once, as in set-up, and so no finding:\n{self.once}" if self.once else "")
+        parts = [str(self.syncs)] if self.syncs else []
+        if self.seldom:
+            parts.append(f"In the loop, but too seldom in this run to be a finding:\n{self.seldom}")
+        if self.unmatched:
+            parts.append("\n  ".join(["These matched nothing:", *self.unmatched]))
+        counts = [
+            f"{title}: {_counted(sum(row.count for row in rows), 'sync')} at {_counted(len(rows), 'line')}"
+            for title, rows in (("In the baseline", self.known), ("Set-up", self.once))
+            if rows
+        ]
+        parts += [f"{'. '.join(counts)}. --json lists them."] if counts else []
+        return "".join(f"\n\n{part}" for part in parts)
 
 
 def _for_the_command(remedy: str) -> str:
@@ -60,75 +82,126 @@ def _starting(start: Callable[..., None], thread: threading.Thread) -> None:
 
 _gpu_in_threads = Patch("While `tensorkit syncs` runs a script", {"threading.Thread.start": _starting}, feature=SYNCS)
 
-# %% ../../nbs/cli/syncs.ipynb #24282bb7
-_TOO_FEW_STEPS = 2  # we stop inside the last step, so a line that follows a step needs three to run twice
-
-
+# %% ../../nbs/cli/syncs.ipynb #d6e571df
 @dataclass
 class Stall:
     "The syncs of one op at one line."
 
-    first_step: int  # how many steps came before its first sync
-    is_move: bool  # it moves a model or a checkpoint, or the line is in a library
-    count: int = 0
-    rounds: dict[int, int] = field(default_factory=dict)  # each with the steps that came before it
+    is_move: bool  # it moves a model or loads a checkpoint
+    counts: Counter[tuple[Unit, int]] = field(default_factory=Counter)  # by the steps that came before
+    last_rounds: dict[CallPath, int] = field(default_factory=dict)  # a round ends with each model call or step
+    has_come_back: bool = False
+    bare_repeats: int = 0  # how often a loop has brought it back within its last round
+
+    def note(self, path: CallPath, this_round: int) -> None:
+        last, self.last_rounds[path] = self.last_rounds.get(path), this_round
+        self.has_come_back |= last not in (None, this_round)
+        self.bare_repeats += last == this_round and bool(
+            loops_on(each for each in path if not is_installed(each.filename))
+        )
+
+    def by_step(self, unit: Unit) -> Counter[int]:
+        "All that was counted in another unit came before the first step."
+        counts = Counter[int]()
+        for (counted_in, step), count in self.counts.items():
+            counts[step if counted_in is unit else 0] += count
+        return counts
+
+# %% ../../nbs/cli/syncs.ipynb #3318a72a
+def _kind_of(stall: Stall, watcher: "SyncWatcher") -> str:
+    "The table of the report that a stall belongs in."
+    steps = stall.by_step(watcher.unit)
+    is_bare = stall.bare_repeats and not watcher.loops and watcher.round in stall.last_rounds.values()
+    if any(step + 1 in steps and step + 2 in steps for step in steps):
+        return "syncs"
+    if stall.is_move and not any(steps):
+        return "once"
+    if not stall.is_move and (stall.has_come_back or is_bare):
+        return "syncs"
+    return "seldom" if any(loops_on(path) & watcher.loops for path in stall.last_rounds) else "once"
 
 
-def _is_in_loop(stall: Stall, watcher: "SyncWatcher") -> bool:
-    is_bare_loop = not watcher.steps and stall.count > 1 and not stall.is_move and watcher.round in stall.rounds
-    is_cut_short = watcher.is_stopped and watcher.steps <= _TOO_FEW_STEPS and stall.first_step > 0
-    rounds = [steps for steps in stall.rounds.values() if steps or not stall.is_move or watcher.steps <= _TOO_FEW_STEPS]
-    return len(rounds) > 1 or is_bare_loop or is_cut_short
+def _count_of(stall: Stall, watcher: "SyncWatcher") -> int:
+    "We stop in the middle of a turn, so a line that comes before each step has run once too often."
+    steps = stall.by_step(watcher.unit)
+    is_early = watcher.is_stopped and watcher.steps > 0 and 0 in steps and watcher.steps - 1 in steps
+    return steps.total() - (steps[watcher.steps] if is_early else 0)
 
-# %% ../../nbs/cli/syncs.ipynb #5c5635e2
-def _without_findings(watcher: "SyncWatcher") -> tuple[str, str]:
-    "The verdict and its reason, for a run in which no line of a loop syncs."
-    nothing = f"no line syncs again and again {watcher.extent()}"
-    if watcher.is_stopped and watcher.steps == 1:
-        return "unknown", "one step cannot tell the loop from its set-up; pass --steps 3 or more"
+# %% ../../nbs/cli/syncs.ipynb #87816da9
+def _doubt_of(watcher: "SyncWatcher") -> str | None:
+    "Why this run could not have shown the syncs of its loop, if there is a reason."
+    if watcher.steps_elsewhere:
+        return "the script trains in another thread, and only its main thread is watched"
     if not watcher.round and os.times().children_user > watcher.children_time:
-        return "unknown", "no module ran in this process, and the processes that the script started are not watched"
-    if watcher.steps and not watcher.trains_on_gpu:
-        return "not_observed", f"{nothing}, but the script trains on the CPU even where it has a GPU"
-    if watcher.is_stopped:
-        return "not_observed", f"{nothing}. More --steps would show what comes later or seldom, such as validation"
-    return "not_observed", nothing
+        return "no model ran in this process, and the processes that the script started are not watched"
+    if not watcher.round:
+        return "no model was called and no optimiser stepped, so there is no loop to check"
+    if not watcher.uses_gpu:
+        return "the script never used the GPU, though it had one: its models and their inputs stayed on the CPU"
+    if watcher.most_steps == 1 and watcher.is_stopped:
+        return "one step cannot tell the loop from its set-up; pass --steps 2 or more"
+    if watcher.steps < 2:
+        return f"no second step came, so the loop cannot be told from its set-up: all ran {watcher.extent()}"
+    return watcher.untrained()
 
 
-class SyncWatcher(Watcher):
-    def __init__(self, most_steps: int, allow: list[str], strict: bool) -> None:
+def _verdict(watcher: "SyncWatcher", report: SyncReport) -> tuple[str, str]:
+    baseline, extent, doubt = watcher.baseline, watcher.extent(), _doubt_of(watcher)
+    if baseline and baseline.is_updated:
+        total, new = _counted(len(report.syncs) + len(report.known), "line"), len(report.syncs)
+        return (
+            ("unknown", doubt) if doubt else ("listed", f"{total} synced again and again {extent}, {new} of them new")
+        )
+    if report.syncs:
+        lines = f"these lines, which are not in {baseline.name}" if baseline else "these lines"
+        return "found", f"Python would wait for the GPU again and again {extent}, at {lines}"
+    if doubt:
+        return "unknown", doubt
+    more = ". More --steps would show what comes later or seldom, such as validation" if watcher.is_stopped else ""
+    return "not_observed", f"no {'new ' if baseline else ''}line syncs again and again {extent}{more}"
+
+# %% ../../nbs/cli/syncs.ipynb #f6002f70
+class SyncWatcher(StepWatcher):
+    def __init__(self, most_steps: int, allow: list[str], strict: bool, baseline: Baseline | None = None) -> None:
         super().__init__(most_steps)
-        self.scope = sync_scope((), self.record, allow, strict, pretend_gpu=True)
+        self.scope = sync_scope((), self.record, (), strict, pretend_gpu=True)
+        self.baseline, self.has_matched = baseline, dict.fromkeys(allow, False)
         self.stalls: dict[Finding, Stall] = {}
-        self.round, self.trains_on_gpu, self.children_time = 0, False, 0.0
+        self.loops: Loops = set()  # those in which a model was called or an optimiser stepped
+        self.round, self.uses_gpu, self.children_time = 0, False, 0.0
 
     def start(self) -> None:
         super().start()
         self.enter_context(self.scope)
         self.enter_context(_gpu_in_threads)
-        self.enter_context(register_module_forward_pre_hook(self.next_round))
         self.children_time = os.times().children_user
 
-    def next_round(self, *_: Any) -> None:
+    def on_work(self, tensors: Iterable[Tensor], loops: Loops) -> None:
         self.round += 1
-
-    def after_step(self, optimiser: Any, *_: Any) -> None:
-        self.next_round()
-        self.trains_on_gpu |= any(each.is_cuda for group in optimiser.param_groups for each in group["params"][:1])
-        super().after_step(optimiser)
+        self.loops |= loops
+        self.uses_gpu = self.uses_gpu or any(each.is_cuda for each in tensors)
 
     def record(self, finding: Finding, count: int) -> None:
-        if self.is_stopped:  # a trainer that is interrupted moves its model back
+        globs = [glob for glob in self.has_matched if fnmatchcase(finding.origin.function, glob)]
+        self.has_matched |= dict.fromkeys(globs, True)
+        if globs or self.is_stopped:  # a trainer that is interrupted moves its model back
             return
-        is_move = is_installed(finding.origin.filename) or bool(torch_callers() & {CONVERT_MODULE, *CHECKPOINTS})
-        stall = self.stalls.setdefault(finding, Stall(self.steps, is_move))
-        stall.count += count
-        stall.rounds[self.round] = self.steps
+        stall = self.stalls.setdefault(finding, Stall(finding.op == "load" or CONVERT_MODULE in torch_callers()))
+        stall.counts[self.unit, self.steps] += count
+        stall.note(self.path(), self.round)
+        # A loop that calls no model has no steps, so only its syncs can stop it.
+        if not self.round and 0 < PATIENCE * self.most_steps == stall.bare_repeats and not self.expects_training():
+            self.stop()
 
     def report(self) -> SyncReport:
-        repeated, once = Syncs(), SingleSyncs()
+        report = SyncReport("", "", Syncs(), SingleSyncs(), SingleSyncs(), self.steps)
         for finding, stall in self.stalls.items():
-            table = repeated if _is_in_loop(stall, self) else once
-            table.record(finding._replace(remedy=_for_the_command(finding.remedy)), stall.count)
-        found = "found", f"Python would wait for the GPU again and again {self.extent()}, at these lines"
-        return SyncReport(*(found if repeated else _without_findings(self)), repeated, once, self.steps)
+            table: Syncs = getattr(report, _kind_of(stall, self))
+            table.record(finding._replace(remedy=_for_the_command(finding.remedy)), _count_of(stall, self))
+        if self.baseline:
+            report.new_baseline = encode_baseline(map(self.baseline.entry_for, report.syncs))
+            report.syncs[:], report.known, entries = self.baseline.match(report.syncs)
+            report.unmatched += [f"{self.baseline.name}: {entry}" for entry in entries]
+        report.unmatched += [f"--allow {glob!r}" for glob, has_matched in self.has_matched.items() if not has_matched]
+        report.verdict, report.reason = _verdict(self, report)
+        return report

@@ -27,14 +27,16 @@ from ..base.reports import Table
 from ..base.scopes import open_scopes
 from ..base.torch_internals import overrides_off
 from .loader_names import Fetched, Labeller, Loaders, labels_named, origins_noted, unused_name, variables
-from .running import Watcher, WatchReport
+from .running import WatchReport
 from .scored_rows import SavedRows, Uses, note_call, row_findings
+from .steps import StepWatcher
 from ..provenance.aliases import origin_of
 from ..provenance.labels import NO_LABELS, Labels, Step, covers, union
 from ..provenance.mode import TrackingMode
 from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings, labels_of
+from ..syncs.scopes import find_syncs
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
 from ..trainers.records import SaveHook, save_without_labels
@@ -236,7 +238,7 @@ def _verdict(watcher: "TrackWatcher") -> tuple[str, str]:
     doubts = [reason for _, reason in shared_rows]
     doubts += [f"no batch was drawn from a loader named {name!r} {extent}" for name in named if not named[name]]
     doubts += [loader.doubt for loader in loaders if loader.doubt and loader.label in held]
-    doubts += bare
+    doubts += filter(None, [*bare, watcher.untrained()])
     doubts += filter(None, (_doubt_about(model, label, watcher.scope) for model in models for label in held))
     past = ". What loaded weights saw before this run is not known" if watcher.labeller.has_loaded else ""
     clean = f"{', '.join(held)} reached no model {extent}{past}"
@@ -264,9 +266,10 @@ def _call_of_the_model() -> Line:
     return next((Line(frame.f_code.co_filename, frame.f_lineno) for frame in callers), Line("<unknown>", 0))
 
 
-class TrackWatcher(Watcher):
-    def __init__(self, most_steps: int, held_out: list[str], allow: list[str]) -> None:
+class TrackWatcher(StepWatcher):
+    def __init__(self, most_steps: int, held_out: list[str], allow: list[str], pretends: bool = False) -> None:
         super().__init__(most_steps)
+        self.pretends = pretends
         self.held_out, self.scope, self.labeller = held_out, ScriptScope(allow), Labeller(self.look)
         self.models, self.optimisers = TrainedModels(), WeakSet[Any]()
         self.training_calls: dict[Any, Line] = {}
@@ -275,6 +278,8 @@ class TrackWatcher(Watcher):
 
     def start(self) -> None:
         super().start()
+        if self.pretends:
+            self.enter_context(find_syncs(pretend_gpu=True))
         for context in (self.scope, self.labeller, origins_noted, labels_left_out, _loads_watched):
             self.enter_context(context)
         self.enter_context(register_optimizer_step_pre_hook(self.before_step))

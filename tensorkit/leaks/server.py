@@ -52,7 +52,7 @@ def installed_imports(program: Program) -> list[str]:
                     )
 
     def is_library(top: str) -> bool:
-        is_shadowed = any(program.path.with_name(top + suffix).exists() for suffix in ("", ".py"))
+        is_shadowed = any((program.home / (top + suffix)).exists() for suffix in ("", ".py"))
         spec = None if is_shadowed or top == "__main__" else importlib.util.find_spec(top)
         return spec is not None and is_installed(spec.origin or "")
 

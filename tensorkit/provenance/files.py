@@ -8,8 +8,6 @@ __all__ = ['Module', 'save_provenance', 'read_provenance', 'load_provenance']
 # %% ../../nbs/provenance/files.ipynb #2db32c95
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
@@ -22,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import storage_of
 from ..base.frames import warn
+from ..base.reports import write_atomically
 from ..base.scopes import open_scopes
 from .aliases import write_labels
 from tensorkit.provenance.file_format import (
@@ -98,23 +97,6 @@ def _refuse_other_file(file: Path) -> None:
                 raise FileExistsError(f"{file} is not a provenance file, and would be lost; give another path")
 
 
-def _write_atomically(file: Path, contents: bytes) -> None:
-    _refuse_other_file(file)
-    if not file.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {file}: there is no folder {file.parent}")
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if file.is_file():
-                shutil.copymode(file, draft)
-            stream.write(contents)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(draft, file)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _write_once(file: Place, record: Record, older: Collection[Path], is_writer: bool, wait: float | None) -> None:
     "Write if `is_writer`, and `wait` for any other ranks. If the write fails, every rank raises."
     failure = None
@@ -126,7 +108,8 @@ def _write_once(file: Place, record: Record, older: Collection[Path], is_writer:
         if is_writer and is_url(file):
             file_system(file).pipe(file, encode(record))
         elif is_writer:
-            _write_atomically(Path(file), encode(record))
+            _refuse_other_file(Path(file))
+            write_atomically(Path(file), encode(record))
     except Exception as error:
         failure = error
     reports = ask_ranks("saved", failure, wait)[0] if wait else {}

@@ -18,6 +18,7 @@ IN_A_FORK = "its example runs it in a fork"
 # Only for code that needs a GPU, another process or another torch version.
 EXCUSED = {
     "leaks/script_hooks": {"run_job": "ends its process", "run_job.finish": "ends its process"},
+    "cli/running": {"_leave": "ends its process"},
     "base/isolation": {"launch": "runs in another process"},
     "base/processes": dict.fromkeys(
         ["adopt_orphans", "end_children", "fork_under_guard", "fork_under_guard.send", "fork_under_guard.look"],

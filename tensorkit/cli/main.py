@@ -134,14 +134,13 @@ def watch_here(scratch: Scratch | None, options: argparse.Namespace, program: Pr
     "Run the script in this process, print its report, and give the exit status."
     stream = report_stream(is_apart=options.json)
 
-    def work() -> int:
-        report, status = watch(program, args, _watcher(options), scratch)
+    def show(report: Report, status: int) -> None:
         if options.draft is not None and status == FINE:
             with open(options.draft, "wb", closefd=False) as draft:
                 draft.write(vars(report)["new_baseline"])
-        return _show(options, stream, report, status)
+        _show(options, stream, report, status)
 
-    return _catching_errors(options, work)
+    return _catching_errors(options, lambda: watch(program, args, _watcher(options), scratch, show)[1])
 
 
 def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> int:

@@ -7,11 +7,14 @@ __all__ = ['FINE', 'FOUND', 'FAILED', 'UNKNOWN', 'INTERRUPTED', 'WatchReport', '
            'report_stream']
 
 # %% ../../nbs/cli/running.ipynb #623c067f
+import multiprocessing
 import os
 import sys
+import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from ..base.isolation import exec_isolated, explained
 from ..base.reports import Report, RunReport
@@ -27,8 +30,24 @@ class StopScript(BaseException):
     "Stops a script that has taken its steps."
 
 
+_MOST_CAUGHT = 3  # a `finally` that evaluates may meet a second stop, and should still finish
+
+
 class Watcher(ExitStack):
     "What watches one run."
+
+    stops = 0
+    give_up: Callable[[], NoReturn]  # `watch` sets it
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stops > 0
+
+    def stop(self) -> NoReturn:
+        self.stops += 1
+        if self.stops > _MOST_CAUGHT:
+            self.give_up()
+        raise StopScript
 
     def start(self) -> None:
         raise NotImplementedError
@@ -54,7 +73,7 @@ def _run(program: Program, args: list[str], scratch: Scratch | None) -> int:
     except StopScript:
         pass
     except SystemExit as leaving:
-        if leaving.code not in (None, 0):
+        if leaving.code not in (None, 0) and not isinstance(leaving.__context__, StopScript):
             text = (
                 f"the script exited with status {leaving.code}" if isinstance(leaving.code, int) else f"{leaving.code}"
             )
@@ -66,18 +85,50 @@ def _run(program: Program, args: list[str], scratch: Scratch | None) -> int:
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
     return FINE
 
+# %% ../../nbs/cli/running.ipynb #42d1df49
+_GRACE_SECONDS = 5.0  # enough for the script's exit handlers, if its threads do finish
 
-def watch(program: Program, args: list[str], watcher: Watcher, scratch: Scratch | None = None) -> tuple[Report, int]:
-    "The report of one run, and the exit status. `scratch` is given if this process is isolated."
+
+def _leave(status: int) -> NoReturn:
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)
+
+
+def _leave_soon(status: int, earlier: list[threading.Thread]) -> None:
+    if any(
+        not each.daemon and each not in earlier for each in [*threading.enumerate(), *multiprocessing.active_children()]
+    ):
+        timer = threading.Timer(_GRACE_SECONDS, _leave, [status])
+        timer.daemon = True
+        timer.start()
+
+# %% ../../nbs/cli/running.ipynb #57b2bd35
+def watch(
+    program: Program,
+    args: list[str],
+    watcher: Watcher,
+    scratch: Scratch | None = None,  # given if this process is isolated
+    show: Callable[[Report, int], object] = lambda *_: None,  # it gets the result also if we never return
+) -> tuple[Report, int]:
+    "The report of one run, and the exit status."
+
+    def finish(failure: int) -> tuple[Report, int]:
+        report = watcher.report()
+        report.discarded = scratch.discarded() if scratch else []
+        if failure and report.ok:
+            report.verdict, report.reason = "unknown", f"the script did not finish. Until then: {report.reason}"
+        show(report, status := failure or status_of(report))
+        return report, status
+
+    watcher.give_up, threads = lambda: _leave(finish(FINE)[1]), threading.enumerate()
     with watcher, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")  # torch.compile means ours
         watcher.start()
-        failure = _run(program, args, scratch)
-        report = watcher.report()
-    report.discarded = scratch.discarded() if scratch else []
-    if failure and report.ok:
-        report.verdict, report.reason = "unknown", f"the script did not finish. Until then: {report.reason}"
-    return report, failure or status_of(report)
+        report, status = finish(failure := _run(program, args, scratch))
+    if failure or watcher.is_stopped:
+        _leave_soon(status, threads)
+    return report, status
 
 # %% ../../nbs/cli/running.ipynb #3e5a0349
 def report_stream(is_apart: bool) -> TextIO:

@@ -8,28 +8,29 @@ __all__ = ['CallPath', 'Loops', 'PATIENCE', 'Instruction', 'instruction_of', 'lo
 # %% ../../nbs/cli/steps.ipynb #bb50e620
 import ast
 import dis
-import gc
+import os
 import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from itertools import chain, takewhile
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from ..base.containers import find_tensors, tensors_in
-from ..base.frames import is_users, is_users_module, stack_from
+from ..base.containers import find_tensors
+from ..base.frames import all_callers, is_users, is_users_module, stack_from
+from ..base.patches import Patch
 from ..base.run_script import blocks_around
-from ..base.torch_internals import in_backward, never_compile, overrides_off
-from .running import StopScript, Watcher
+from ..base.torch_internals import RUN_BACKWARD, in_backward, never_compile
+from .running import Watcher
 
 # %% ../../nbs/cli/steps.ipynb #304114e9
 class Instruction(NamedTuple):
@@ -77,7 +78,7 @@ class FirstOfTurn:
             return True
         return False
 
-# %% ../../nbs/cli/steps.ipynb #14b2bf9b
+# %% ../../nbs/cli/steps.ipynb #69292a61
 class Unit(IntEnum):
     "What is counted as a step. A higher one starts the count again."
 
@@ -86,19 +87,21 @@ class Unit(IntEnum):
     OPTIMISER_STEP = 2
 
 
-_NAMES_OPTIMISER = re.compile(r"(?i)optim(i[sz]er|\b)")
-_NAMES_TRAINING = re.compile(r"(?<![a-z])(train(?!ed|ing$)|fit|learn(?!ed)|backward)|Train")
+_NAMES_OPTIMISER = re.compile(r"optim|\w*[oO]ptimi[sz]ers?|\w*Trainer")
+_NAMES_TRAINING = re.compile(r"(train|fit|learn|backward)(_(step|epoch|one_epoch|loop|model))?")
 
 
 def _names_in(code: CodeType, namespace: dict[str, Any], seen: set[int]) -> Iterator[str]:
+    "The names that `code` uses. For a function of the user's, those that it uses stand in place of its own."
     if id(code) not in seen:
         seen.add(id(code))
-        yield from code.co_names
-        for value in (*code.co_consts, *map(namespace.get, code.co_names)):
-            if type(value) is CodeType:
-                yield from _names_in(value, namespace, seen)
-            elif type(value) is FunctionType and is_users_module(value.__globals__):
+        for inner in code.co_consts:
+            yield from _names_in(inner, namespace, seen) if type(inner) is CodeType else ()
+        for name in code.co_names:
+            if type(value := namespace.get(name)) is FunctionType and is_users_module(value.__globals__):
                 yield from _names_in(value.__code__, value.__globals__, seen)
+            else:
+                yield name
 
 
 def _may_train(frames: Iterable[FrameType], unit: Unit) -> bool:
@@ -106,94 +109,130 @@ def _may_train(frames: Iterable[FrameType], unit: Unit) -> bool:
     own = [frame for frame in frames if is_users(frame) or frame.f_globals.get("__name__") == "__main__"]
     names = {name for frame in own for name in _names_in(frame.f_code, frame.f_globals, set())}
     patterns = [_NAMES_OPTIMISER, _NAMES_TRAINING] if unit is Unit.MODEL_CALL else [_NAMES_OPTIMISER]
-    return any(pattern.search(name) for pattern in patterns for name in names)
+    return any(pattern.fullmatch(name) for pattern in patterns for name in names)
 
-
-def _live_optimisers() -> WeakSet[Optimizer]:
-    return WeakSet(each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-
-# %% ../../nbs/cli/steps.ipynb #cb18d485
-PATIENCE = 1000  # calls for each step that was asked for: ten steps outlast a rollout of 2,048 by an actor and a critic
-_RUNNERS = ("tensorkit.", "IPython.", "asyncio.")  # their loops are not the script's
+# %% ../../nbs/cli/steps.ipynb #e7f2ecd1
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
 def _is_nested() -> bool:
     "Whether the function of torch's that has called our hook is running further out, too."
     frames = stack_from(sys._getframe())
-    caller = next(frame for frame in frames if str(frame.f_globals.get("__name__")).startswith("torch."))
+    caller = next(filter(_is_torchs, frames))
     return any(frame.f_code is caller.f_code for frame in frames)
 
 
 def _is_model(module: nn.Module, inputs: list[Tensor]) -> bool:
+    if any(caller.startswith("torch.utils.data.") for caller in all_callers()):
+        return False
     has_state = next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
     return has_state or any(each.is_cuda for each in inputs)
 
-# %% ../../nbs/cli/steps.ipynb #b79505f4
+# %% ../../nbs/cli/steps.ipynb #a65d7c52
+def _running_backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+    StepWatcher.current.on_backward(roots)
+    return run(roots, *args, **kwargs)
+
+
+def _making_optimiser(make: Callable[..., None], optimiser: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    make(optimiser, *args, **kwargs)
+    StepWatcher.current.on_optimiser(optimiser)
+
+
+_training_heard = Patch(
+    "While `tensorkit syncs` or `track` runs a script",
+    {RUN_BACKWARD: _running_backward, "torch.optim.Optimizer.__init__": _making_optimiser},
+)
+
+# %% ../../nbs/cli/steps.ipynb #9dd83ba5
+PATIENCE = 1000  # calls for each step that was asked for: ten steps outlast a rollout of 2,048 by an actor and a critic
+_RUNNERS = ("tensorkit.", "IPython.", "asyncio.")  # their loops are not the script's
+
+
 class StepWatcher(Watcher):
     "Counts the steps of one run, and stops it after `most_steps`. With 0, the script runs to its end."
+
+    current: ClassVar["StepWatcher"]
 
     def __init__(self, most_steps: int) -> None:
         super().__init__()
         self.most_steps, self.steps, self.unit = most_steps, 0, Unit.MODEL_CALL
         self.first_model, self.first_optimiser = FirstOfTurn(), FirstOfTurn()
-        self.calls = self.calls_at_step = self.calls_at_pass = 0
-        self.is_stopped = self.awaits_training = self.steps_elsewhere = False
+        self.calls = self.calls_at_step = self.calls_at_pass = self.waited = 0
+        self.has_optimiser = self.awaits_training = self.steps_elsewhere = False
+        self.newcomers = WeakSet[Optimizer]()  # made after the first step, and yet to take one
 
     def start(self) -> None:
+        StepWatcher.current, self.process = self, os.getpid()
         self.thread, self.outside = threading.get_ident(), set(stack_from(sys._getframe()))
-        self.known_optimisers = _live_optimisers()
         self.enter_context(register_optimizer_step_pre_hook(self.on_step))
         self.enter_context(register_module_forward_pre_hook(self.on_call))
-        self.enter_context(register_module_forward_hook(self.on_result))
+        self.enter_context(_training_heard)
 
     def frames(self) -> list[FrameType]:
         "The script's stack, also when we are in the thread of a GPU's backward pass."
-        stack = takewhile(lambda frame: frame not in self.outside, stack_from(sys._current_frames()[self.thread]))
+        stack = takewhile(lambda frame: frame not in self.outside, stack_from(sys._current_frames().get(self.thread)))
         return [frame for frame in stack if not str(frame.f_globals.get("__name__")).startswith(_RUNNERS)]
 
     def path(self) -> CallPath:
         return tuple(map(instruction_of, self.frames()))
 
+    def loops_here(self) -> Loops:
+        "Those of torch are left out, since one of them calls every hook."
+        return loops_on(instruction_of(each) for each in self.frames() if not _is_torchs(each))
+
+    def is_outermost(self) -> bool:
+        "Whether we are in the script's main thread, and outside any backward pass."
+        return (os.getpid(), threading.get_ident()) == (self.process, self.thread) and not in_backward()
+
     def on_work(self, tensors: Iterable[Tensor], loops: Loops) -> None:
-        "A model is called or an optimiser steps, on these tensors and inside these loops."
+        "A model is called, a backward pass begins or an optimiser steps, on these tensors and inside these loops."
 
     def on_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if is_compiling() or threading.get_ident() != self.thread or _is_nested() or in_backward():
+        if is_compiling() or _is_nested() or not self.is_outermost():
             return
         if _is_model(module, inputs := find_tensors(args, [])):
-            self.calls, loops = self.calls + 1, loops_on(self.path())
+            self.calls, loops = self.calls + 1, self.loops_here()
             self.on_work(chain(inputs, module.parameters(), module.buffers()), loops)
-            if 0 < PATIENCE * self.most_steps < self.calls - self.calls_at_step:
-                self.stop()
+            self.wait()
             if self.unit is Unit.MODEL_CALL and self.first_model.is_next_turn(module, loops):
                 self.count(Unit.MODEL_CALL)
 
-    def on_result(self, module: nn.Module, args: Any, result: Any) -> None:
-        if not (is_compiling() or self.unit is Unit.OPTIMISER_STEP or _is_nested()):
-            with overrides_off():
-                for node in filter(None, (each.grad_fn for each in tensors_in(result))):
-                    node.register_prehook(self.on_backward)
+    @never_compile
+    def on_backward(self, roots: Any) -> None:
+        if self.is_outermost():
+            self.on_work(find_tensors(roots, []), self.loops_here())
+            if not self.calls:
+                self.wait()
+            if self.unit is not Unit.OPTIMISER_STEP and (self.calls > self.calls_at_pass or not self.calls):
+                self.calls_at_pass = self.calls
+                self.count(Unit.BACKWARD_PASS)
 
-    def on_backward(self, _: Any) -> None:
-        if self.unit is not Unit.OPTIMISER_STEP and self.calls > self.calls_at_pass:
-            self.calls_at_pass = self.calls
-            self.count(Unit.BACKWARD_PASS)
+    def on_optimiser(self, optimiser: Optimizer) -> None:
+        self.has_optimiser = True
+        if self.unit is Unit.OPTIMISER_STEP:
+            self.newcomers.add(optimiser)
 
     @never_compile
     def on_step(self, optimiser: Optimizer, *_: Any) -> None:
-        if _is_nested():
+        if _is_nested() or os.getpid() != self.process:
             return
-        if self.unit is not Unit.OPTIMISER_STEP:
-            self.known_optimisers = _live_optimisers()
         # One that was made since, as for the next fold, takes over. Those of one turn have no call between them.
-        replaces = optimiser not in self.known_optimisers and (self.calls > self.calls_at_step or not self.calls)
-        self.known_optimisers.add(optimiser)
+        replaces = optimiser in self.newcomers and (self.calls > self.calls_at_step or not self.calls)
+        self.newcomers.discard(optimiser)
         self.steps_elsewhere |= threading.get_ident() != self.thread and not in_backward()
-        loops = loops_on(self.path())
+        loops = self.loops_here()
         self.on_work((each for group in optimiser.param_groups for each in group["params"]), loops)
-        self.calls_at_step = self.calls
+        self.calls_at_step, self.waited = self.calls, 0
         if self.first_optimiser.is_next_turn(optimiser, loops, replaces):
             self.count(Unit.OPTIMISER_STEP)
+
+    def wait(self) -> None:
+        "Note one more call since an optimiser last stepped."
+        self.waited += 1
+        if 0 < PATIENCE * self.most_steps < self.waited:
+            self.stop()
 
     def count(self, unit: Unit) -> None:
         if unit > self.unit:
@@ -205,11 +244,7 @@ class StepWatcher(Watcher):
         self.steps += 1
 
     def expects_training(self) -> bool:
-        return not _live_optimisers() <= self.known_optimisers or _may_train(self.frames(), self.unit)
-
-    def stop(self) -> NoReturn:
-        self.is_stopped = True
-        raise StopScript
+        return self.has_optimiser or _may_train(self.frames(), self.unit)
 
     def extent(self) -> str:
         "How much of the script has run, as words for a report."

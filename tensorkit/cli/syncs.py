@@ -89,7 +89,7 @@ class Stall:
 
     is_move: bool  # it moves a model or loads a checkpoint
     counts: Counter[tuple[Unit, int]] = field(default_factory=Counter)  # by the steps that came before
-    last_rounds: dict[CallPath, int] = field(default_factory=dict)  # a round ends with each model call or step
+    last_rounds: dict[CallPath, int] = field(default_factory=dict)  # a round ends with each call, pass or step
     has_come_back: bool = False
     bare_repeats: int = 0  # how often a loop has brought it back within its last round
 
@@ -138,6 +138,10 @@ def _doubt_of(watcher: "SyncWatcher") -> str | None:
         return "no model was called and no optimiser stepped, so there is no loop to check"
     if not watcher.uses_gpu:
         return "the script never used the GPU, though it had one: its models and their inputs stayed on the CPU"
+    if watcher.has_optimiser and watcher.unit is not Unit.OPTIMISER_STEP and not watcher.is_stopped:
+        return (
+            f"the script made an optimiser, but no optimiser stepped {watcher.extent()}, so its training was not seen"
+        )
     if watcher.most_steps == 1 and watcher.is_stopped:
         return "one step cannot tell the loop from its set-up; pass --steps 2 or more"
     if watcher.steps < 2:

@@ -687,6 +687,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                         'tensorkit.cli.baseline.Code': ('cli/baseline.html#code', 'tensorkit/cli/baseline.py'),
                                         'tensorkit.cli.baseline._code_at': ('cli/baseline.html#_code_at', 'tensorkit/cli/baseline.py'),
                                         'tensorkit.cli.baseline._code_from': ('cli/baseline.html#_code_from', 'tensorkit/cli/baseline.py'),
+                                        'tensorkit.cli.baseline._entries_from': ( 'cli/baseline.html#_entries_from',
+                                                                                  'tensorkit/cli/baseline.py'),
                                         'tensorkit.cli.baseline._portable': ('cli/baseline.html#_portable', 'tensorkit/cli/baseline.py'),
                                         'tensorkit.cli.baseline._without_comment': ( 'cli/baseline.html#_without_comment',
                                                                                      'tensorkit/cli/baseline.py'),

@@ -74,12 +74,12 @@ def read_module(name: str) -> Program:
     first, sys.path[0] = sys.path[0], os.getcwd()
     try:
         spec = importlib.util.find_spec(top) if top else None
-        folders = list(spec and spec.submodule_search_locations or ())  # a namespace package reads `sys.path` here
+        folders = list(getattr(spec, "submodule_search_locations", None) or ())  # these may depend on `sys.path`
     finally:
         sys.path[0] = first
     for part in parts:
         spec = PathFinder.find_spec(part, folders)
-        folders = list(spec and spec.submodule_search_locations or ())
+        folders = list(getattr(spec, "submodule_search_locations", None) or ())
     if spec is None:
         hint = ". With -m, give a name such as pkg.train, and not a file" if name.endswith(".py") else ""
         raise ModuleNotFoundError(f"no module named {name!r}{hint}")

@@ -42,8 +42,8 @@ class Accepted(NamedTuple):
     via: tuple[Code, ...] = ()  # one, or none
 
     def as_json(self) -> dict[str, Any]:
-        via = {"via": dict(zip(Code._fields, each, strict=True)) for each in self.via}
-        return dict(zip(Code._fields, self.code, strict=True)) | {"op": self.op} | via
+        code, *via = (dict(zip(Code._fields, each, strict=True)) for each in (self.code, *self.via))
+        return code | {"op": self.op} | ({"via": via[0]} if via else {})
 
     def __str__(self) -> str:
         return f"{self.op} at " + " from ".join(
@@ -80,16 +80,21 @@ def _code_from(entry: Any) -> Code:
     return code
 
 
+def _entries_from(syncs: Any) -> list[Accepted]:
+    if type(syncs) is not list or not all(type(each) is dict for each in syncs):
+        raise TypeError("its syncs are no list of entries")
+    return [
+        Accepted(_code_from(each), each["op"], (_code_from(each["via"]),) if "via" in each else ()) for each in syncs
+    ]
+
+
 def decode_baseline(contents: bytes, name: str) -> list[Accepted]:
     try:
         stored = json.loads(contents)
-        if stored["format"] == FORMAT and isinstance(stored["syncs"], list):
-            return [
-                Accepted(_code_from(each), each["op"], (_code_from(each["via"]),) if "via" in each else ())
-                for each in stored["syncs"]
-            ]
-        if type(stored["format"]) is not int or stored["format"] <= FORMAT:
-            raise TypeError("it needs a format number and a list of syncs")
+        if type(stored) is not dict or type(stored["format"]) is not int or stored["format"] < 1:
+            raise TypeError("it has no format number")
+        if stored["format"] == FORMAT:
+            return _entries_from(stored["syncs"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         remedy = "Restore it, or delete it and pass --update-baseline"

@@ -116,7 +116,7 @@ def watch(
     def finish(failure: int) -> tuple[Report, int]:
         report = watcher.report()
         report.discarded = scratch.discarded() if scratch else []
-        if failure and report.ok:
+        if failure and status_of(report) != FOUND:
             report.verdict, report.reason = "unknown", f"the script did not finish. Until then: {report.reason}"
         show(report, status := failure or status_of(report))
         return report, status

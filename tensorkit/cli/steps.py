@@ -87,7 +87,7 @@ class Unit(IntEnum):
     OPTIMISER_STEP = 2
 
 
-_NAMES_OPTIMISER = re.compile(r"optim|\w*[oO]ptimi[sz]ers?|\w*Trainer")
+_NAMES_OPTIMISER = re.compile(r"optim|\w*[oO]ptimi[sz]ers?")
 _NAMES_TRAINING = re.compile(r"(train|fit|learn|backward)(_(step|epoch|one_epoch|loop|model))?")
 
 
@@ -108,6 +108,7 @@ def _may_train(frames: Iterable[FrameType], unit: Unit) -> bool:
     "Whether the user's code in these frames speaks of more training than `unit` shows."
     own = [frame for frame in frames if is_users(frame) or frame.f_globals.get("__name__") == "__main__"]
     names = {name for frame in own for name in _names_in(frame.f_code, frame.f_globals, set())}
+    names -= {frame.f_code.co_name for frame in own}  # a method that is running has been read
     patterns = [_NAMES_OPTIMISER, _NAMES_TRAINING] if unit is Unit.MODEL_CALL else [_NAMES_OPTIMISER]
     return any(pattern.fullmatch(name) for pattern in patterns for name in names)
 

@@ -217,6 +217,17 @@ LOOPS = {
         "4 model calls",
         4,
     ),
+    "a search with no gradients": (
+        """
+        class Trainer:
+            def fit(self):
+                for _ in turns:
+                    model(x).sum().item()  # syncs
+        Trainer().fit()
+        """,
+        "4 model calls",
+        4,
+    ),
     "an encoder, and then a loop of two models": (
         """
         encoder, head = nn.Linear(2, 2).cuda(), nn.Linear(1, 1).cuda()
@@ -273,6 +284,59 @@ def test_the_same_loop_passes_without_its_sync(syncs, style):
     script = LOOPS[style][0].replace(".item()  # syncs", "").replace(".cpu()  # syncs", "")
     report = syncs(script.replace("LBFGS", "SGD"))
     assert (report.status, report.steps) == (0, 4), report
+
+
+GPT = """
+from transformers import GPT2Config, GPT2LMHeadModel
+model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+"""
+# Each has the words for its extent, the user's line that leads into the library, and the count of a row there.
+LIBRARIES = {
+    "Accelerate, with accumulation": (
+        """
+from accelerate import Accelerator
+accelerator = Accelerator(gradient_accumulation_steps=5)
+optimiser, loader = torch.optim.SGD(model.parameters()), DataLoader(torch.ones(999, 2))
+model, optimiser, loader = accelerator.prepare(model, optimiser, loader)
+for batch in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(model(batch).sum())
+        optimiser.step()
+""",
+        "4 optimiser steps",
+        "for batch in loader:",
+        20,
+    ),
+    "generate": (
+        GPT + "model.cuda().generate(x[:1].long(), min_new_tokens=99, max_new_tokens=99, pad_token_id=0)",
+        "4 model calls",
+        "model.cuda().generate(",
+        4,
+    ),
+    "a Trainer that evaluates first": (
+        GPT
+        + """
+from transformers import Trainer, TrainingArguments
+rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 200
+trainer = Trainer(model, TrainingArguments("out", gradient_accumulation_steps=3, report_to=[]), train_dataset=rows)
+trainer.evaluate(rows)
+trainer.train()
+""",
+        "4 optimiser steps",
+        "trainer.train()",
+        24,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LIBRARIES)
+def test_a_loop_in_a_library_is_counted_and_shows_the_users_line(command, case):
+    script, extent, line, count = LIBRARIES[case]
+    report = command("syncs", "--json", "--steps", 4, "train.py", script=HEAD + script).report
+    (lineno,) = [number for number, text in enumerate((HEAD + script).splitlines(), 1) if text.startswith(line)]
+    assert f"in the first {extent}" in report["reason"]
+    assert count in [row["count"] for row in report["syncs"] if row["via"][1] == lineno], report
 
 
 def test_a_loop_with_no_model_is_stopped_by_its_syncs(syncs):
@@ -354,7 +418,7 @@ STUBBORN = {
     "a bare except": f"while True:\n    try: {TURN}; x.cpu()\n    except: continue",
     "a thread that never ends": "import threading\nthreading.Thread(target=threading.Event().wait).start()\n"
     f"while True: {TURN}; x.cpu()",
-    "a process that never ends": "import multiprocessing, signal\nmultiprocessing.Process(target=signal.pause).start()\n"
+    "a process that never ends": "import multiprocessing as mp, signal\nmp.Process(target=signal.pause).start()\n"
     f"while True: {TURN}; x.cpu()",
     "a process that calls a model": "import multiprocessing\n"
     "def act():\n    layer = nn.Linear(1, 1)\n    for _ in range(4100): layer(torch.ones(1))\n"

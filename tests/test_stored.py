@@ -24,7 +24,9 @@ from tensorkit import (
     tracking,
     unconstrain,
 )
+from tensorkit.cli.baseline import read_baseline
 from tensorkit.provenance.file_format import stamp_of
+from tensorkit.syncs.scopes import Sync
 
 STORED = Path(__file__).parent / "stored"
 LABELS = {"train", 7, ("fold", 3)}
@@ -165,3 +167,20 @@ def test_half_precision_files_keep_the_values_that_their_rounding_gave(into):
     assert not torch.allclose(5 * (state["raw_weight"].float() / 2).tanh(), state["weight"].float(), atol=0.01)
     assert_close(model.weight.float(), state["weight"].float(), rtol=2**-7, atol=0)
     assert_close(model.bias.float(), state["bias"].float(), rtol=0, atol=2**-8)
+
+
+def test_a_baseline_accepts_the_lines_that_it_was_written_for(tmp_path, monkeypatch):
+    """The library's line is given as it was then, since a later release may word it otherwise."""
+    own, library = tmp_path / "pkg/loop.py", tmp_path / "site-packages/accelerate/utils/operations.py"
+    sources = {
+        own: 'class Trainer:\n  def fit(self, model):\n    loss = model(send_to_device(torch.ones(2), "cuda"))\n'
+        + '    print("Δ", loss.item())\n' * 3,
+        library: "def send_to_device():\n  return tensor.to(device, non_blocking=non_blocking)\n",
+    }
+    for path, source in sources.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(source, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    rows = [Sync(str(library), 2, "to", "", via=(str(own), 3)), *(Sync(str(own), at, "item", "") for at in (4, 5, 6))]
+    new, known, unmatched = read_baseline(str(STORED / "baseline_v1.json"), is_updated=False).match(rows)
+    assert ([row.lineno for row in new], known, unmatched) == ([6], rows[:3], [])

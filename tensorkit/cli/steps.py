@@ -161,7 +161,7 @@ class StepWatcher(Watcher):
         self.most_steps, self.steps, self.unit = most_steps, 0, Unit.MODEL_CALL
         self.first_model, self.first_optimiser = FirstOfTurn(), FirstOfTurn()
         self.calls = self.calls_at_step = self.calls_at_pass = self.waited = 0
-        self.has_optimiser = self.awaits_training = self.steps_elsewhere = False
+        self.is_optimiser_made = self.awaits_training = self.steps_elsewhere = False
         self.newcomers = WeakSet[Optimizer]()  # made after the first step, and yet to take one
 
     def start(self) -> None:
@@ -211,7 +211,7 @@ class StepWatcher(Watcher):
                 self.count(Unit.BACKWARD_PASS)
 
     def on_optimiser(self, optimiser: Optimizer) -> None:
-        self.has_optimiser = True
+        self.is_optimiser_made = True
         if self.unit is Unit.OPTIMISER_STEP:
             self.newcomers.add(optimiser)
 
@@ -245,7 +245,7 @@ class StepWatcher(Watcher):
         self.steps += 1
 
     def expects_training(self) -> bool:
-        return self.has_optimiser or _may_train(self.frames(), self.unit)
+        return self.is_optimiser_made or _may_train(self.frames(), self.unit)
 
     def extent(self) -> str:
         "How much of the script has run, as words for a report."

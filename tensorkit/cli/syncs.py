@@ -137,7 +137,7 @@ def _doubt_of(watcher: "SyncWatcher") -> str | None:
         return "no model was called and no optimiser stepped, so there is no loop to check"
     if not watcher.uses_gpu:
         return "the script never used the GPU, though it had one: its models and their inputs stayed on the CPU"
-    if watcher.has_optimiser and watcher.unit is not Unit.OPTIMISER_STEP and not watcher.is_stopped:
+    if watcher.is_optimiser_made and watcher.unit is not Unit.OPTIMISER_STEP and not watcher.is_stopped:
         return (
             f"the script made an optimiser, but no optimiser stepped {watcher.extent()}, so its training was not seen"
         )

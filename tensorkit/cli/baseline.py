@@ -11,6 +11,7 @@ import json
 import linecache
 import os
 import re
+import sys
 import tokenize
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.frames import is_installed
+from ..base.reports import printable, write_atomically
 from ..base.run_script import blocks_around
 
 # %% ../../nbs/cli/baseline.ipynb #cacafb45
@@ -52,6 +54,8 @@ class Accepted(NamedTuple):
 
 # %% ../../nbs/cli/baseline.ipynb #73054fa0
 def _portable(filename: str, roots: Sequence[Path]) -> str:
+    if filename.startswith("<"):  # generated code, which torch.fx numbers
+        return re.sub(r"\d+", "", filename)
     if is_installed(filename) and (parts := re.split(r"/(?:site|dist)-packages/", Path(filename).as_posix()))[1:]:
         return str(parts[-1])
     path = Path(os.path.realpath(re.sub(r"(?<=\.ipynb), cell \d+$", "", filename)))
@@ -110,7 +114,8 @@ def encode_baseline(entries: Iterable[Accepted]) -> bytes:
 @dataclass
 class Baseline:
     name: str  # as it was given
-    roots: tuple[Path, Path]  # its folder and the working folder, from before the script could change that
+    path: Path  # absolute, since the script may change the working folder
+    roots: tuple[Path, Path]  # its folder and the working folder
     entries: list[Accepted]
     is_updated: bool = False
 
@@ -133,6 +138,13 @@ class Baseline:
                 )
         return new, [row for group in known.values() for row in group], sorted(left.elements())
 
+    def update(self, contents: bytes) -> None:
+        "Write the file, and say so. A run that failed, or whose verdict is 'unknown', gives no `contents`."
+        if contents:
+            write_atomically(self.path, contents)
+        outcome = f"wrote {self.name}" if contents else f"{self.name} was not written"
+        print(f"tensorkit syncs: {printable(outcome)}", file=sys.stderr)
+
 
 def read_baseline(name: str, is_updated: bool) -> Baseline:
     path = Path(name)
@@ -141,4 +153,4 @@ def read_baseline(name: str, is_updated: bool) -> Baseline:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {name}: there is no folder {path.parent}")
     entries = decode_baseline(path.read_bytes(), name) if path.exists() else []
-    return Baseline(name, (path.parent.resolve(), Path.cwd().resolve()), entries, is_updated)
+    return Baseline(name, path.resolve(), (path.parent.resolve(), Path.cwd().resolve()), entries, is_updated)

@@ -20,11 +20,11 @@ from typing import Any, NoReturn, TextIO
 import tensorkit
 from ..base.frames import as_globs
 from ..base.isolation import isolated, started, wait_for
-from ..base.reports import Report, printable, write_atomically
+from ..base.reports import Report, printable
 from ..base.run_script import Program, read_module, read_program
 from ..base.scratch import Scratch
 from .baseline import read_baseline
-from .running import FAILED, FINE, INTERRUPTED, Watcher, report_stream, status_of, watch
+from .running import FAILED, FINE, FOUND, INTERRUPTED, UNKNOWN, Watcher, report_stream, status_of, watch
 
 # %% ../../nbs/cli/main.ipynb #67df8167
 class _Parser(argparse.ArgumentParser):
@@ -58,7 +58,7 @@ _STATUS = "exit status: 0 nothing found, 1 a finding, 2 an error, 3 unknown or i
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tensorkit", description="Check a PyTorch script without editing it.", epilog=_STATUS)
     parser.add_argument("--version", action="version", version=f"tensorkit {tensorkit.__version__}")
-    parser.set_defaults(baseline=None, update_baseline=False, accepted=None, draft=None)
+    parser.set_defaults(baseline=None, update_baseline=False, accepted=None)
     choices, commands = parser.add_subparsers(dest="command", required=True), {}
     for name, (job, example) in _COMMANDS.items():
         epilog = f"example:\n  tensorkit {name} {example}\n\n{_STATUS}"
@@ -135,10 +135,13 @@ def watch_here(scratch: Scratch | None, options: argparse.Namespace, program: Pr
     stream = report_stream(is_apart=options.json)
 
     def show(report: Report, status: int) -> None:
-        if options.draft is not None and status == FINE:
-            with open(options.draft, "wb", closefd=False) as draft:
-                draft.write(vars(report)["new_baseline"])
         _show(options, stream, report, status)
+        baseline = vars(report).get("new_baseline", b"") if status == FINE else b""
+        if scratch:
+            with open(options.receipt, "wb", closefd=False) as receipt:
+                receipt.write(b"\n" + baseline)
+        elif options.update_baseline:
+            options.accepted.update(baseline)
 
     return _catching_errors(options, lambda: watch(program, args, _watcher(options), scratch, show)[1])
 
@@ -148,27 +151,18 @@ def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> in
     as_globs(options.allow)  # a mistake in them is found before anything is copied
     if options.keep_files or (options.command == "track" and not (options.steps or options.pretend_gpu)):
         return watch_here(None, options, program, args)
-    with (
-        isolated(program, args, Path.cwd()) as scratch,
-        started(scratch, "tensorkit.cli.main.watch_here", options, program, args) as process,
-    ):
-        return wait_for(process)
-
-# %% ../../nbs/cli/main.ipynb #019dbfb9
-def _update_baseline(options: argparse.Namespace, run: Callable[[], int]) -> int:
-    path = Path(options.baseline).resolve()  # now, since with --keep-files the script may change our folder
-    with tempfile.TemporaryFile() as draft:
-        options.draft = draft.fileno()
-        os.set_inheritable(options.draft, True)
-        status = run()
-        draft.seek(0)
-        contents = draft.read()
-    if status == FINE and contents:
-        write_atomically(path, contents)
-        print(f"tensorkit syncs: wrote {printable(options.baseline)}", file=sys.stderr)
-        return FINE
-    print(f"tensorkit syncs: {printable(options.baseline)} was not written", file=sys.stderr)
-    return status or FAILED
+    with tempfile.TemporaryFile() as file, isolated(program, args, Path.cwd()) as scratch:
+        options.receipt = file.fileno()
+        os.set_inheritable(options.receipt, True)
+        with started(scratch, "tensorkit.cli.main.watch_here", options, program, args) as process:
+            status = wait_for(process)
+        file.seek(0)
+        receipt = file.read()
+    if not receipt and status in (FINE, FOUND, UNKNOWN):
+        raise RuntimeError(f"the script's process ended with status {status} before any report, as by os._exit")
+    if options.update_baseline:
+        options.accepted.update(receipt[1:])
+    return status
 
 # %% ../../nbs/cli/main.ipynb #fb5f038e
 def _refuse_misplaced(options: argparse.Namespace, args: list[str]) -> None:
@@ -197,8 +191,7 @@ def _run(options: argparse.Namespace) -> int:
         options.accepted = read_baseline(options.baseline, options.update_baseline)
     elif options.update_baseline:
         raise ValueError("--update-baseline needs --baseline FILE")
-    run = partial(_watch, options, program, args)
-    return _update_baseline(options, run) if options.update_baseline else run()
+    return _watch(options, program, args)
 
 
 def main(argv: list[str] | None = None) -> int:

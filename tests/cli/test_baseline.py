@@ -94,6 +94,26 @@ def test_a_run_that_fails_or_is_unknown_leaves_the_baseline_alone(project, chang
     assert (done.returncode, project.baseline.read_bytes()) == (status, before) and "was not written" in done.stderr
 
 
+@pytest.mark.parametrize("options", [CHECK, pytest.param(UPDATE, marks=slow)], ids=["check", "update"])
+def test_a_script_that_ends_its_process_does_not_pass(project, options):
+    store(project.baseline, ENTRY)
+    done = project("syncs", *options[2:], "train.py", script="import os\nos._exit(0)")
+    assert done.returncode == 2 and "before any report" in done.stderr and ENTRY["line"] in project.baseline.read_text()
+
+
+@slow
+def test_a_notebooks_baseline_outlasts_a_new_cell(project):
+    def write(*sources):
+        cells = [{"cell_type": "code", "source": source} for source in sources]
+        (project.folder / "pkg/study.ipynb").write_text(json.dumps({"cells": cells}))
+
+    write(OWN_LOOP, "train()")
+    project(*UPDATE, "pkg/study.ipynb")
+    assert json.loads(project.baseline.read_text())["syncs"] == [ENTRY | {"path": "pkg/study.ipynb"}]
+    write("%time 1", OWN_LOOP, "train()")
+    assert project(*CHECK, "pkg/study.ipynb").returncode == 0
+
+
 @slow
 def test_a_baseline_does_not_pass_a_run_that_showed_nothing(project):
     store(project.baseline, ENTRY)

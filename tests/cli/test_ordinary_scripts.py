@@ -41,6 +41,17 @@ def test_syncs_names_the_marked_lines_and_no_others(command, script):
         assert "has_len_all_ranks" not in row["remedy"]  # Lightning's set-up
 
 
+@slow
+@pytest.mark.parametrize(
+    "args",
+    [["val_loader", PLAIN], ["get_eval_dataloader", HUGGING_FACE], ["val_dataloader", LIGHTNING]],
+    ids=lambda args: args[1].stem,
+)
+def test_an_honest_script_is_clean_on_the_pretend_gpu_too(command, args):
+    done = command("track", "--json", "--pretend-gpu", "--held-out", *args)
+    assert (done.returncode, len(reached(done)), list(command.folder.iterdir())) == (0, 1, []), done.report["reason"]
+
+
 @pytest.mark.slow
 def test_an_honest_loop_is_clean_and_its_checkpoint_needs_no_tensorkit(command):
     done = command("track", "--json", "--held-out", "val_loader", PLAIN)

@@ -280,7 +280,7 @@ def test_a_disk_that_is_mounted_in_the_project_is_covered_too(machine_with):
     script = "for name in 'data/rows.csv', 'best.pt':\n    open(name, 'a').write('!')\n    print(open(name).read())"
     machine.write("train.py", f"{script}\nimport os\nos.replace('data/rows.csv', 'best.pt')")
     done = machine.check("syncs", "train.py")
-    assert done.stdout.startswith("real!\nreal!\n") and done.returncode == 0, done.stderr
+    assert done.stdout.startswith("real!\nreal!\n") and done.returncode == 3, done.stderr
 
 
 @pytest.mark.slow

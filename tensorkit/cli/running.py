@@ -14,7 +14,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from ..base.isolation import exec_isolated, explained
 from ..base.reports import Report, RunReport
@@ -95,10 +95,14 @@ def _leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _leave_soon(status: int, earlier: list[threading.Thread]) -> None:
-    if any(
-        not each.daemon and each not in earlier for each in [*threading.enumerate(), *multiprocessing.active_children()]
-    ):
+def _awaited() -> set[Any]:
+    "The threads and processes that Python would wait for."
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    return {each for each in running if not each.daemon}
+
+
+def _leave_soon(status: int, earlier: set[Any]) -> None:
+    if _awaited() - earlier:
         timer = threading.Timer(_GRACE_SECONDS, _leave, [status])
         timer.daemon = True
         timer.start()
@@ -121,13 +125,13 @@ def watch(
         show(report, status := failure or status_of(report))
         return report, status
 
-    watcher.give_up, threads = lambda: _leave(finish(FINE)[1]), threading.enumerate()
+    watcher.give_up, earlier = lambda: _leave(finish(FINE)[1]), _awaited()
     with watcher, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")  # torch.compile means ours
         watcher.start()
         report, status = finish(failure := _run(program, args, scratch))
     if failure or watcher.is_stopped:
-        _leave_soon(status, threads)
+        _leave_soon(status, earlier)
     return report, status
 
 # %% ../../nbs/cli/running.ipynb #3e5a0349

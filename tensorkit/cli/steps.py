@@ -13,11 +13,11 @@ import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from itertools import chain, takewhile
 from types import CodeType, FrameType, FunctionType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..base.containers import find_tensors
 from ..base.frames import all_callers, is_users, is_users_module, stack_from
-from ..base.patches import Patch
+from ..base.patches import before_calls
 from ..base.run_script import blocks_around
 from ..base.torch_internals import RUN_BACKWARD, in_backward, never_compile
 from .running import Watcher
@@ -130,22 +130,6 @@ def _is_model(module: nn.Module, inputs: list[Tensor]) -> bool:
     has_state = next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
     return has_state or any(each.is_cuda for each in inputs)
 
-# %% ../../nbs/cli/steps.ipynb #a65d7c52
-def _running_backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-    StepWatcher.current.on_backward(roots)
-    return run(roots, *args, **kwargs)
-
-
-def _making_optimiser(make: Callable[..., None], optimiser: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-    make(optimiser, *args, **kwargs)
-    StepWatcher.current.on_optimiser(optimiser)
-
-
-_training_heard = Patch(
-    "While `tensorkit syncs` or `track` runs a script",
-    {RUN_BACKWARD: _running_backward, "torch.optim.Optimizer.__init__": _making_optimiser},
-)
-
 # %% ../../nbs/cli/steps.ipynb #9dd83ba5
 PATIENCE = 1000  # calls for each step that was asked for: ten steps outlast a rollout of 2,048 by an actor and a critic
 _RUNNERS = ("tensorkit.", "IPython.", "asyncio.")  # their loops are not the script's
@@ -153,8 +137,6 @@ _RUNNERS = ("tensorkit.", "IPython.", "asyncio.")  # their loops are not the scr
 
 class StepWatcher(Watcher):
     "Counts the steps of one run, and stops it after `most_steps`. With 0, the script runs to its end."
-
-    current: ClassVar["StepWatcher"]
 
     def __init__(self, most_steps: int) -> None:
         super().__init__()
@@ -165,11 +147,12 @@ class StepWatcher(Watcher):
         self.newcomers = WeakSet[Optimizer]()  # made after the first step, and yet to take one
 
     def start(self) -> None:
-        StepWatcher.current, self.process = self, os.getpid()
+        self.process = os.getpid()
         self.thread, self.outside = threading.get_ident(), set(stack_from(sys._getframe()))
         self.enter_context(register_optimizer_step_pre_hook(self.on_step))
         self.enter_context(register_module_forward_pre_hook(self.on_call))
-        self.enter_context(_training_heard)
+        self.enter_context(before_calls(RUN_BACKWARD, self.on_backward))
+        self.enter_context(before_calls("torch.optim.Optimizer.__init__", self.on_optimiser))
 
     def frames(self) -> list[FrameType]:
         "The script's stack, also when we are in the thread of a GPU's backward pass."

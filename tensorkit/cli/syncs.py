@@ -20,7 +20,7 @@ from ..base.features import SYNCS
 from ..base.frames import is_installed, torch_callers
 from ..base.patches import Patch
 from ..base.torch_internals import CONVERT_MODULE
-from .baseline import Baseline, encode_baseline
+from .baseline import BaselineFile, encode_baseline
 from .running import WatchReport
 from .steps import PATIENCE, CallPath, Loops, StepWatcher, Unit, loops_on
 from ..syncs.findings import Finding
@@ -165,7 +165,7 @@ def _verdict(watcher: "SyncWatcher", report: SyncReport) -> tuple[str, str]:
 
 # %% ../../nbs/cli/syncs.ipynb #f6002f70
 class SyncWatcher(StepWatcher):
-    def __init__(self, most_steps: int, allow: list[str], strict: bool, baseline: Baseline | None = None) -> None:
+    def __init__(self, most_steps: int, allow: list[str], strict: bool, baseline: BaselineFile | None = None) -> None:
         super().__init__(most_steps)
         self.scope = sync_scope((), self.record, (), strict, pretend_gpu=True)
         self.baseline, self.has_matched = baseline, dict.fromkeys(allow, False)

@@ -11,9 +11,9 @@ import operator
 import sys
 import threading
 import warnings
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -23,8 +23,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..base.containers import ATOMS, contents, leaves, map_leaves, walk
-from ..base.features import EXPERIMENTS
-from ..base.patches import Patch, eager
+from ..base.patches import before_calls, eager
 from ..base.torch_internals import buffers_of, parameters_of, uncompiled, version
 from .copies import copy_tensor, copy_value, same_random_state
 
@@ -58,32 +57,9 @@ def in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
     return lambda *args: hook(*args) if threading.get_ident() == thread else None
 
 
-_listeners: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
-
-
-def _call_listeners(name: str, method: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for listener in _listeners[name].copy():
-        listener(self)
-    return method(self, *args, **kwargs)
-
-
-_METHODS = ("nn.Module.train", "nn.Module.zero_grad", "optim.Optimizer.__init__", "optim.Optimizer.zero_grad")
-_methods_patched = Patch(
-    "During one run of an experiment",
-    {f"torch.{name}": partial(_call_listeners, name) for name in _METHODS},
-    feature=EXPERIMENTS,
-)
-
-
-@contextmanager
-def _before(method: str, hook: Callable[[Any], None]) -> Iterator[None]:
-    "A block in which `hook` gets the object each time that this thread calls one of the `_METHODS`."
-    _listeners[method].append(listener := in_this_thread(hook))
-    try:
-        with _methods_patched:
-            yield
-    finally:
-        _listeners[method].remove(listener)
+def _before(method: str, hook: Callable[[Any], None]) -> AbstractContextManager[None]:
+    "A block in which `hook` gets the object each time that this thread calls a method of torch's."
+    return before_calls(f"torch.{method}", in_this_thread(hook))
 
 # %% ../../nbs/experiments/sandbox.ipynb #e862f5d5
 @contextmanager

@@ -364,7 +364,8 @@ UNEARNED = {
         "no optimiser stepped",
     ),
     "another thread": (
-        f"import threading\n{SGD}def run():\n    for _ in range(3): {TURN}\nthreading.Thread(target=run).start()",
+        f"import threading\n{SGD}def run():\n    for _ in range(3): {TURN}\n"
+        "(thread := threading.Thread(target=run)).start(); thread.join()",
         "another thread",
     ),
 }

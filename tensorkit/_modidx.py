@@ -918,7 +918,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                      'tensorkit.cli.syncs._doubt_of': ('cli/syncs.html#_doubt_of', 'tensorkit/cli/syncs.py'),
                                      'tensorkit.cli.syncs._for_the_command': ('cli/syncs.html#_for_the_command', 'tensorkit/cli/syncs.py'),
                                      'tensorkit.cli.syncs._kind_of': ('cli/syncs.html#_kind_of', 'tensorkit/cli/syncs.py'),
-                                     'tensorkit.cli.syncs._starting': ('cli/syncs.html#_starting', 'tensorkit/cli/syncs.py'),
                                      'tensorkit.cli.syncs._verdict': ('cli/syncs.html#_verdict', 'tensorkit/cli/syncs.py')},
             'tensorkit.cli.track': { 'tensorkit.cli.track.Reach': ('cli/track.html#reach', 'tensorkit/cli/track.py'),
                                      'tensorkit.cli.track.Reaches': ('cli/track.html#reaches', 'tensorkit/cli/track.py'),

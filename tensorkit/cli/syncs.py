@@ -8,23 +8,20 @@ __all__ = ['SingleSyncs', 'SyncReport', 'Stall', 'SyncWatcher']
 # %% ../../nbs/cli/syncs.ipynb #0aa66e5a
 import os
 import re
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import Tensor
 
-from ..base.features import SYNCS
 from ..base.frames import is_installed, torch_callers
-from ..base.patches import Patch
 from ..base.torch_internals import CONVERT_MODULE
 from .baseline import BaselineFile, encode_baseline
 from .running import WatchReport
 from .steps import PATIENCE, CallPath, Loops, StepWatcher, Unit, loops_on
 from ..syncs.findings import Finding
-from ..syncs.scopes import Sync, Syncs, as_guest, sync_scope
+from ..syncs.scopes import Sync, Syncs, sync_scope
 
 # %% ../../nbs/cli/syncs.ipynb #920b3061
 class SingleSyncs(Syncs):
@@ -72,14 +69,6 @@ def _for_the_command(remedy: str) -> str:
     "A remedy of `find_syncs`, reworded to name the command's options."
     remedy = re.sub(r"allow=\[(.*)\]", r"--allow \1", remedy)
     return remedy.replace("before the scope", "once").replace("under allow_syncs()", "name its function in --allow")
-
-# %% ../../nbs/cli/syncs.ipynb #ea7e6445
-def _starting(start: Callable[..., None], thread: threading.Thread) -> None:
-    thread.run = as_guest(thread.run)  # type: ignore[method-assign]
-    start(thread)
-
-
-_gpu_in_threads = Patch("While `tensorkit syncs` runs a script", {"threading.Thread.start": _starting}, feature=SYNCS)
 
 # %% ../../nbs/cli/syncs.ipynb #d6e571df
 @dataclass
@@ -176,7 +165,6 @@ class SyncWatcher(StepWatcher):
     def start(self) -> None:
         super().start()
         self.enter_context(self.scope)
-        self.enter_context(_gpu_in_threads)
         self.children_time = os.times().children_user
 
     def on_work(self, tensors: Iterable[Tensor], loops: Loops) -> None:

@@ -36,7 +36,7 @@ from ..provenance.mode import TrackingMode
 from ..provenance.propagate import Site, site_here
 from ..provenance.scope import tracking
 from ..provenance.tags import all_labels, holdings, labels_of
-from ..syncs.scopes import find_syncs
+from ..syncs.pretend import pretend_gpu
 from ..trainers.hugging_face import HuggingFaceRun
 from ..trainers.pytorch_lightning import LightningRun
 from ..trainers.records import SaveHook, save_without_labels
@@ -279,7 +279,7 @@ class TrackWatcher(StepWatcher):
     def start(self) -> None:
         super().start()
         if self.pretends:
-            self.enter_context(find_syncs(pretend_gpu=True))
+            self.enter_context(pretend_gpu())
         for context in (self.scope, self.labeller, origins_noted, labels_left_out, _loads_watched):
             self.enter_context(context)
         self.enter_context(register_optimizer_step_pre_hook(self.before_step))

@@ -400,6 +400,24 @@ def test_set_up_is_one_line_however_often_it_runs(syncs):
     assert [row["count"] for row in report.to_dict()["once"]] == [5, 30, 2]
 
 
+def test_a_thread_that_prefetches_has_the_gpu_and_makes_no_finding(syncs):
+    script = """
+    import threading
+    def fetch(): made.append(torch.ones(4, 2).cuda())
+    for _ in turns:
+        made, thread = [], threading.Thread(target=fetch)
+        thread.start(); thread.join()
+        model(made[0])
+    """
+    assert syncs(script).status == 0
+
+
+def test_a_batch_that_was_never_moved_is_an_error_with_its_line(syncs, capsys):
+    assert syncs(f"{SGD}for _ in turns:\n    model(torch.ones(4, 2))").status == 2
+    error = capsys.readouterr().err
+    assert 'train.py", line 8' in error and "same device" in error
+
+
 def test_a_glob_that_matched_nothing_is_listed(syncs):
     report = syncs("def log(): x.cpu()\nfor _ in turns: model(x); log()", allow=["*.log", "*.lgo"])
     assert report.status == 0 and report.unmatched == ["--allow '*.lgo'"] and "'*.lgo'" in repr(report)

@@ -7,18 +7,21 @@ __all__ = ['FINE', 'FOUND', 'FAILED', 'UNKNOWN', 'INTERRUPTED', 'WatchReport', '
            'report_stream']
 
 # %% ../../nbs/cli/running.ipynb #623c067f
+import multiprocessing
 import os
 import sys
+import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from ..base.isolation import exec_isolated, explained
 from ..base.reports import Report, RunReport
 from ..base.run_script import Program, exec_program, own_traceback
 from ..base.scratch import Scratch
 
-# %% ../../nbs/cli/running.ipynb #fdbd8818
+# %% ../../nbs/cli/running.ipynb #3cb8d7f6
 class WatchReport(RunReport):
     how_to_keep = " To keep them, pass --keep-files."
 
@@ -27,28 +30,27 @@ class StopScript(BaseException):
     "Stops a script that has taken its steps."
 
 
-class Watcher(ExitStack):
-    "What watches one run. With `most_steps=0`, the script runs to its end."
+_MOST_CAUGHT = 3  # a `finally` that evaluates may meet a second stop, and should still finish
 
-    def __init__(self, most_steps: int) -> None:
-        super().__init__()
-        self.most_steps, self.steps, self.is_stopped = most_steps, 0, False
+
+class Watcher(ExitStack):
+    "What watches one run."
+
+    stops = 0
+    give_up: Callable[[], NoReturn]  # `watch` sets it
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stops > 0
+
+    def stop(self) -> NoReturn:
+        self.stops += 1
+        if self.stops > _MOST_CAUGHT:
+            self.give_up()
+        raise StopScript
 
     def start(self) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook  # not before: `--help` needs no torch
-
-        self.enter_context(register_optimizer_step_post_hook(self.after_step))
-
-    def after_step(self, optimiser: Any, *_: Any) -> None:
-        self.steps += 1
-        if 0 < self.most_steps <= self.steps:
-            self.is_stopped = True
-            raise StopScript
-
-    def extent(self) -> str:
-        "How much of the script has run, as words for a report."
-        steps = f"{self.steps} optimiser step{'' if self.steps == 1 else 's'}"
-        return f"in the first {steps}" if self.is_stopped else f"in {steps}"
+        raise NotImplementedError
 
     def report(self) -> WatchReport:
         raise NotImplementedError
@@ -71,7 +73,7 @@ def _run(program: Program, args: list[str], scratch: Scratch | None) -> int:
     except StopScript:
         pass
     except SystemExit as leaving:
-        if leaving.code not in (None, 0):
+        if leaving.code not in (None, 0) and not isinstance(leaving.__context__, StopScript):
             text = (
                 f"the script exited with status {leaving.code}" if isinstance(leaving.code, int) else f"{leaving.code}"
             )
@@ -83,18 +85,54 @@ def _run(program: Program, args: list[str], scratch: Scratch | None) -> int:
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
     return FINE
 
+# %% ../../nbs/cli/running.ipynb #42d1df49
+_GRACE_SECONDS = 5.0  # enough for the script's exit handlers, if its threads do finish
 
-def watch(program: Program, args: list[str], watcher: Watcher, scratch: Scratch | None = None) -> tuple[Report, int]:
-    "The report of one run, and the exit status. `scratch` is given if this process is isolated."
+
+def _leave(status: int) -> NoReturn:
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(status)
+
+
+def _awaited() -> set[Any]:
+    "The threads and processes that Python would wait for."
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    return {each for each in running if not each.daemon}
+
+
+def _leave_soon(status: int, earlier: set[Any]) -> None:
+    if _awaited() - earlier:
+        timer = threading.Timer(_GRACE_SECONDS, _leave, [status])
+        timer.daemon = True
+        timer.start()
+
+# %% ../../nbs/cli/running.ipynb #57b2bd35
+def watch(
+    program: Program,
+    args: list[str],
+    watcher: Watcher,
+    scratch: Scratch | None = None,  # given if this process is isolated
+    show: Callable[[Report, int], object] = lambda *_: None,  # it gets the result also if we never return
+) -> tuple[Report, int]:
+    "The report of one run, and the exit status."
+
+    def finish(failure: int) -> tuple[Report, int]:
+        report = watcher.report()
+        report.discarded = scratch.discarded() if scratch else []
+        if failure and status_of(report) != FOUND:
+            report.verdict, report.reason = "unknown", f"the script did not finish. Until then: {report.reason}"
+        show(report, status := failure or status_of(report))
+        return report, status
+
+    watcher.give_up, earlier = lambda: _leave(finish(FINE)[1]), _awaited()
     with watcher, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")  # torch.compile means ours
         watcher.start()
-        failure = _run(program, args, scratch)
-        report = watcher.report()
-    report.discarded = scratch.discarded() if scratch else []
-    if failure and report.ok:
-        report.verdict, report.reason = "unknown", f"the script did not finish. Until then: {report.reason}"
-    return report, failure or status_of(report)
+        report, status = finish(failure := _run(program, args, scratch))
+    if failure or watcher.is_stopped:
+        _leave_soon(status, earlier)
+    return report, status
 
 # %% ../../nbs/cli/running.ipynb #3e5a0349
 def report_stream(is_apart: bool) -> TextIO:

@@ -4240,6 +4240,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                'tensorkit/syncs/pretend.py'),
                                          'tensorkit.syncs.pretend._DeviceScope.set_debug_level': ( 'syncs/pretend.html#_devicescope.set_debug_level',
                                                                                                    'tensorkit/syncs/pretend.py'),
+                                         'tensorkit.syncs.pretend._constructing': ( 'syncs/pretend.html#_constructing',
+                                                                                    'tensorkit/syncs/pretend.py'),
                                          'tensorkit.syncs.pretend._fresh_device': ( 'syncs/pretend.html#_fresh_device',
                                                                                     'tensorkit/syncs/pretend.py'),
                                          'tensorkit.syncs.pretend._on_the_device': ( 'syncs/pretend.html#_on_the_device',

@@ -1,8 +1,10 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,6 +86,24 @@ def run_python(tmp_path):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def wheel_site(tmp_path_factory):
+    """A folder into which the package has been installed alone, from a wheel that was built from the sdist."""
+    root, source, site = (
+        Path(__file__).parent.parent,
+        tmp_path_factory.mktemp("source"),
+        tmp_path_factory.mktemp("site"),
+    )
+    shutil.copytree(root / "tensorkit", source / "tensorkit")
+    for name in ("settings.ini", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(root / name, source)
+    # With neither --sdist nor --wheel, `build` makes the wheel from the sdist.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--target", site, *source.glob("dist/*.whl")]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    return site
 
 
 @pytest.fixture

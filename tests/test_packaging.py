@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from importlib.metadata import PathDistribution, distribution
 from pathlib import Path
 
@@ -39,21 +38,12 @@ def test_each_link_in_the_readme_leads_to_a_file():
     assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 
-def test_a_wheel_from_the_sdist_runs_the_readme_example_the_tour_and_the_command(tmp_path, run_python):
-    source, site = tmp_path / "source", tmp_path / "my site"
-    shutil.copytree(ROOT / "tensorkit", source / "tensorkit")
-    for name in ("settings.ini", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    # With neither --sdist nor --wheel, `build` makes the wheel from the sdist.
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
-    (wheel,) = source.glob("dist/*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        assert "tensorkit/__main__.py" in archive.namelist()
-    install = ["install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+def test_a_wheel_from_the_sdist_runs_the_readme_example_the_tour_and_the_command(wheel_site, tmp_path, run_python):
+    site = shutil.copytree(wheel_site, tmp_path / "my site")
     link_requirements(PathDistribution(next(site.glob("tensorkit-*.dist-info"))), site)
 
-    assert (site / "tensorkit/py.typed").exists() and not (site / "nbdev").exists()
+    assert (site / "tensorkit/py.typed").exists() and (site / "tensorkit/__main__.py").exists()
+    assert not (site / "nbdev").exists()
     code, printed = example("index.ipynb")
     code += f"\nimport tensorkit\nassert tensorkit.__file__.startswith({str(site)!r})"
     env = {**os.environ, "PYTHONPATH": str(site)}

@@ -77,7 +77,7 @@ ADDED_IN_0_3 = {
     "forbid_syncs": "(*on_gpu, allow=(), strict=False, pretend_gpu=False)",
     "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
-PINNED = SIGNATURES | EXTENDED | ADDED_IN_0_3
+PINNED = SIGNATURES | EXTENDED | ADDED_IN_0_3 | {"pretend_gpu": "()"}
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
 
 

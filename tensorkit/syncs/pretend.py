@@ -10,10 +10,11 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..base.containers import tensors_in
@@ -34,7 +35,7 @@ from ..gpu.gradients import gradients_checked
 from ..gpu.moves import storages_moved
 from ..gpu.placement import IN_FLIGHT, finish_downloads
 from .findings import RunningCall, SyncScope
-from .modes import SyncMode, SyncOperatorMode
+from .modes import SyncMode, SyncOperatorMode, operator_mode_off
 from .sides import Hint, Side
 
 # %% ../../nbs/syncs/pretend.ipynb #15b44330
@@ -102,6 +103,13 @@ def _with_mode_on(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
+def _constructing(construct: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    "torch cannot give a subclass to a tensor that an operator mode has seen, as in `MyTensor([1, 2])`."
+    with nullcontext() if cls is Tensor else operator_mode_off():
+        return construct(cls, *args, **kwargs)
+
+
+_subclasses_built = Patch(waits_heard.when, {"torch.Tensor.__new__": _constructing}, feature=SYNCS)
 _pools = Patch(cuda_answers.when, {"concurrent.futures.ThreadPoolExecutor.submit": _submitting}, feature=SYNCS)
 _threads_and_hooks = Patch(
     gpu_believed.when,
@@ -161,7 +169,8 @@ def _fresh_device() -> Iterator[None]:
 def device_open(is_believed: bool) -> Iterator[None]:
     "A block with the patches that a sync scope needs on this machine, and the pretend GPU if it is to be believed."
     SYNCS.check()
-    needed: list[Any] = [eager, backward_heard, waits_heard]  # first, so that the compiler is imported undeceived
+    needed: list[Any] = [eager]  # first, so that the compiler is imported undeceived
+    needed += [backward_heard, waits_heard, _subclasses_built]
     if not has_cuda():
         needed += [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
         needed += [gpu_believed, gradients_checked, _threads_and_hooks, _device_scope] if is_believed else []

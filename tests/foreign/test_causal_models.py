@@ -9,6 +9,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from ways import check_all
 
+from tensorkit import pretend_gpu
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 TOY = {
@@ -43,16 +45,18 @@ def toy(kind):
     return cls(config).train()
 
 
-@pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_a_training_step(kind, monkeypatch):
+@pytest.fixture(params=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+def original(request, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     torch.manual_seed(0)
     try:
-        original = toy(kind)
+        return toy(request.param)
     except Exception as error:
         pytest.skip(f"it does not build at a toy size: {str(error)[:80]}")
 
+
+def test_a_training_step(original):
     def step(label):
         model, ids = copy.deepcopy(original), label(torch.randint(2, 64, (2, 8)))
         logits = model(input_ids=ids, use_cache=False).logits
@@ -61,3 +65,23 @@ def test_a_training_step(kind, monkeypatch):
         return logits, list(model.parameters())
 
     check_all([step])
+
+
+def test_a_training_step_on_the_pretend_gpu(original):
+    ids = torch.randint(2, 64, (2, 8))
+
+    def step(device):
+        model, batch = copy.deepcopy(original).to(device), ids.to(device)
+        torch.manual_seed(0)
+        logits = model(input_ids=batch, use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), batch[:, 1:].flatten()).backward()
+        torch.optim.AdamW(model.parameters()).step()
+        assert {each.grad.device.type for each in model.parameters() if each.grad is not None} == {device}
+        return logits.cpu()
+
+    try:
+        expected = step("cpu")
+    except Exception as error:
+        pytest.skip(f"plain torch cannot run it: {str(error)[:80]}")
+    with pretend_gpu():
+        torch.testing.assert_close(step("cuda"), expected, rtol=1e-3, atol=1e-3, equal_nan=True)

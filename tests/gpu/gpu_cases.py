@@ -43,6 +43,7 @@ REFUSED = {
     "torch.stack([x[0], h[0]])": MIXED,
     "torch.where(hmask, x, x)": MIXED,
     "torch.equal(x, h)": MIXED,
+    "torch.meshgrid(x, h, indexing='ij')": MIXED,
     "x.gather(0, hindex)": MIXED,
     "x.index_select(0, hindex)": MIXED,
     "h[index]": (RuntimeError, "indices should be either on cpu or on the same device"),
@@ -110,6 +111,11 @@ RUNS = [
     "repr(x[:1].double().requires_grad_()).endswith(\"device='cuda:0', dtype=torch.float64, requires_grad=True)\")",
     "isinstance(x, torch.cuda.FloatTensor) and not isinstance(h, torch.cuda.FloatTensor)",
     "type(torch.as_tensor(h.as_subclass(Sub), device='cuda')) is torch.Tensor",
+    "Sub([1.0]).is_cpu and type(Sub(x)) is Sub and Sub(x).is_cuda",
+    "torch.linspace(x[0], x[3], 3).is_cpu and F.ctc_loss(ha[:, None], index[None, 1:2], [4], [1]).is_cpu",
+    "x.requires_grad_().sum().backward(torch.tensor(2.0)); x.grad.is_cuda",
+    "torch.autograd.gradcheck(torch.sin, x.double().requires_grad_(), check_batched_grad=True)",
+    "torch.cuda.sparse.FloatTensor(index[None], x, (4,)).to_dense().equal(x)",
     "y = h.as_subclass(Sub).cuda() + x; type(y) is Sub and y.is_cuda",
     "torch.tensor(x).is_cuda and torch.as_tensor(x).is_cuda and x.new_tensor([1]).is_cuda and x.new(2).is_cuda",
     "h.pin_memory()[:2].is_pinned() and not h.is_pinned() and next(iter(DataLoader(ha, pin_memory=True))).is_pinned()",
@@ -149,6 +155,7 @@ RUNS = [
 if torch.__version__ >= "2.8":
     RUNS += [
         "torch.addmm(a, a.half(), a.half(), out_dtype=torch.float32).dtype is torch.float32",
+        "torch.mm(a.half(), a.half(), torch.float32, out=a).dtype is torch.float32",
         "torch.bmm(a[None].bfloat16(), a[None].bfloat16(), out_dtype=torch.float32).dtype is torch.float32",
     ]
 

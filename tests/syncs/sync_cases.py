@@ -329,7 +329,21 @@ INSIDE_TORCH = [
     ),
     Case("torch.combinations(x)", "triu_indices", "x[torch.triu_indices(4, 4, 1, device='cuda').T]"),
 ]
-CASES = VALUES + SHAPES + SPARSE + ERROR_CODES + BACKWARD + COPIES + INSIDE_TORCH
+TRAINED = "p, number = host.clone().requires_grad_(), host_number.clone().requires_grad_()\n"
+CROSSINGS = [
+    Case("g = gradient(y, p)", "keep what is trained", "g = gradient(w * 2, w)", TRAINED + "y = p.cuda() * 2"),
+    Case("g = gradient(y, w)", "keep what is trained", "g = gradient(w * 2, w)", "y = w.cpu() * 2"),
+    Case("g = gradient(y, p)", "keep what is trained", "g = gradient(w * 1, w)", TRAINED + "y = x.clone().copy_(p)"),
+    Case("g = gradient(x * number, number)", "keep what is trained", "g = gradient(x * w[0], w)", TRAINED),
+    Case(
+        "with torch.autograd.graph.save_on_cpu(): y = w.exp()\ngradient(y, w)",
+        "use checkpoint",
+        "gradient(checkpoint(torch.exp, w, use_reentrant=False), w)",
+        "from torch.utils.checkpoint import checkpoint",
+    ),
+    Case("torch.cuda.synchronize()", "torch.cuda.Event", "torch.cuda.Event().record()", is_heard=False),
+]
+CASES = VALUES + SHAPES + SPARSE + ERROR_CODES + BACKWARD + COPIES + CROSSINGS + INSIDE_TORCH
 
 # Code that is one step away from a rule, with its setup.
 NO_SYNC = {

@@ -105,7 +105,8 @@ def test_a_checkpoint_is_loaded_onto_the_device_and_saved_from_it(where, pretend
         assert state["w"].tolist() == [0, 1, 2]
         torch.save(state, tmp_path / "b.pt")
         torch.save(torch.ones(2), io.BytesIO())
-    assert ops(found) == ["load", "tolist", "save"] and torch.load(tmp_path / "b.pt")["w"].tolist() == [0, 1, 2]
+    assert ops(found) == ["load", "tolist", "save"]
+    assert torch.load(tmp_path / "b.pt", "cpu" if pretend_gpu else None)["w"].tolist() == [0, 1, 2]
 
 
 @either_way

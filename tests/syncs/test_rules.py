@@ -85,7 +85,7 @@ def test_each_rule_names_its_source():
 def exists(name):
     kind, _, rest = name.partition(".")
     if kind != "aten":
-        return any(hasattr(home, name) for home in (torch, torch.Tensor, F, torch._C._functions))
+        return any(hasattr(home, name) for home in (torch, torch.Tensor, torch.cuda, F, torch._C._functions))
     operator, _, overload = rest.partition(".")
     return hasattr(torch.ops.aten, operator) and hasattr(getattr(torch.ops.aten, operator), overload or "op")
 

@@ -15,6 +15,7 @@ website:
           - tutorials/finetune.ipynb
           - tutorials/physics.ipynb
           - tutorials/clip.ipynb
+          - tutorials/gpu_bugs.ipynb
           - tutorials/stalls.ipynb
           - tutorials/no_new_syncs.ipynb
           - tutorials/causal.ipynb
@@ -36,6 +37,8 @@ website:
           - constraints/report.ipynb
           - constraints/cache.ipynb
           - constraints/state_dict.ipynb
+          - syncs/pretend.ipynb
+          - pytest_gpu.ipynb
           - syncs/scopes.ipynb
           - leaks/auditing.ipynb
           - positions/probing.ipynb
@@ -114,10 +117,16 @@ website:
               - constraints/value_cache.ipynb
               - constraints/projection.ipynb
               - constraints/constrained.ipynb
-          - section: GPU syncs
+          - section: The pretend GPU, and syncs
             contents:
-              - gpu/fake_cuda.ipynb
               - gpu/placement.ipynb
+              - gpu/fake_cuda.ipynb
+              - gpu/moves.ipynb
+              - gpu/gradients.ipynb
+              - gpu/refusals.ipynb
+              - gpu/kernels.ipynb
+              - gpu/calls.ipynb
+              - syncs/sides.ipynb
               - syncs/rules.ipynb
               - syncs/remedies.ipynb
               - syncs/findings.ipynb

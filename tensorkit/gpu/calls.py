@@ -176,9 +176,9 @@ def admit_operator(
     if is_hidden or not is_believed():
         return places
     if True in sides and call.name and call.backward_from is None:
-        _, args, kwargs = invocation
-        if is_mixed and call.place is None and mixes_devices(operator.func, operator.name, args, kwargs):
-            raise device_error(call.name, operator.func, operator.name, args, kwargs)
+        moves_operands = call.place is not None or call.name == "ctc_loss"
+        if is_mixed and not moves_operands and mixes_devices(operator.func, operator.name, *invocation[1:]):
+            raise device_error(call.name, operator.func, operator.name, *invocation[1:])
         check_kernel(operator.name, inputs)
     elif (
         IN_FLIGHT and True not in sides and not operator.name.endswith("_like") and not operator.name.startswith("new_")
@@ -213,7 +213,7 @@ def run_operator(
     if not outputs or (name == "set_" and place_of(result).line is not None):
         return result
     is_made = not inputs or name == "lift_fresh"
-    joint = call.place or (_place_made(call, name) if is_made else joint_place(places))
+    joint = (None if operator.is_view else call.place) or (_place_made(call, name) if is_made else joint_place(places))
     before = {} if is_made else dict(zip(map(id, inputs), places, strict=True))
     for position, output in enumerate(outputs):
         if call.is_mixed and name.startswith("foreach_"):

@@ -91,9 +91,10 @@ def destination(name: str, args: Sequence[Any], kwargs: dict[str, Any], move: Mo
     pins = name == "pin_memory" or bool(kwargs.get("pin_memory"))
     if move is None:
         values = find_tensors((args, kwargs.get("values")), [])[-1:] if name in SPARSE_FACTORIES else []
-        values = find_tensors((args, kwargs.get("log_probs")), [])[:1] if name == "ctc_loss" else values
         if values:
             return place_of(values[0])._replace(is_pinned=False)
+        if name == "ctc_loss" and not is_on_gpu(args[0] if args else kwargs["log_probs"]):
+            return place_here(False)
         return place_here(False, is_pinned=pins) if pins or name in _HOST_FACTORIES else None
     if not isinstance(move.target, Tensor):
         check_ordinal(move.target)

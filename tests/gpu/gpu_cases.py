@@ -102,6 +102,8 @@ RUNS = [
     "x.tensor_split(hindex)[0].is_cuda and torch.sparse_coo_tensor(hindex[None], x, (4,)).indices is not None",
     "torch.sparse.mm(a.to_sparse(), a).is_cuda and a.to_sparse_csr().crow_indices().is_cuda",
     "s = ha.to_sparse().cuda(); s.indices().is_cuda and s.cpu().values().is_cpu",
+    "s = ha.to_sparse_csr(); t = s.cuda(); s.is_cpu and t.is_cuda and s.values().data_ptr() != t.values().data_ptr()",
+    "s = ha.to_sparse(); t = s.cuda(); s.is_cpu and t.is_cuda and t.cpu().is_cpu and t.is_cuda",
     "x.numpy(force=True).tolist() == x.tolist() == x.cpu().numpy().tolist()",
     "x.cuda() is x and x.to('cuda:0') is x and h.cpu() is h and x.cpu().add_(1)[0] != x[0].item()",
     "copy.deepcopy(x).is_cuda and pickle.loads(pickle.dumps(x)).is_cuda and copy.copy(x).is_cuda",

@@ -17,12 +17,13 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA"),
 ]
 OPS = [op for op in op_db if "jiterator" not in op.name and op.supported_dtypes("cpu") & op.supported_dtypes("cuda")]
+OPS = [op for op in OPS if op.formatted_name != "as_strided_partial_views"]  # a copy lacks the rest of the memory
 QUICK = {"add", "addmm", "cat", "where", "gather", "clamp", "cov", "nn.functional.embedding_bag", "linalg.solve"}
 # These read only the shape of an operand, make a view of each, or copy one across by themselves.
 EXEMPT = {
     *("broadcast_tensors", "expand_as", "reshape_as", "view_as", "resize_as_", "atleast_1d", "atleast_2d"),
     *("atleast_3d", "diagonal_scatter", "as_strided_scatter", "select_scatter", "slice_scatter"),
-    "nn.functional.ctc_loss",
+    *("nn.functional.ctc_loss", "narrow"),
 }
 TAKE_HOST_INDICES = {"index_put", "__getitem__", "_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"}
 

@@ -2944,6 +2944,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                         'tensorkit.leaks.trials.decide': ('leaks/trials.html#decide', 'tensorkit/leaks/trials.py'),
                                         'tensorkit.leaks.trials.effect_on': ('leaks/trials.html#effect_on', 'tensorkit/leaks/trials.py'),
                                         'tensorkit.leaks.trials.explain': ('leaks/trials.html#explain', 'tensorkit/leaks/trials.py'),
+                                        'tensorkit.leaks.trials.makes_split': ( 'leaks/trials.html#makes_split',
+                                                                                'tensorkit/leaks/trials.py'),
                                         'tensorkit.leaks.trials.mixes_sides': ( 'leaks/trials.html#mixes_sides',
                                                                                 'tensorkit/leaks/trials.py'),
                                         'tensorkit.leaks.trials.not_repeatable': ( 'leaks/trials.html#not_repeatable',

@@ -32,6 +32,7 @@ from tensorkit.leaks.trials import (
     Trials,
     attempt,
     decide,
+    makes_split,
     mixes_sides,
     not_repeatable,
 )
@@ -115,7 +116,8 @@ def _hint(trials: FunctionTrials, cause: Cause) -> str:
     if cause.is_swapped:
         return "; they decide which rows are trained on, as with stratify=, so make the split outside fit"
     assert trials.real is not None and trials.real.sightings is not None
-    if cause.line is None or mixes_sides(trials.real.sightings, trials.held, cause.place):
+    real, held = trials.real.sightings, trials.held
+    if cause.line is None or (mixes_sides(real, held, cause.place) and not makes_split(real, held)):
         return "; held_out may be wrong: check that it is the split which fit makes"
     return ""
 

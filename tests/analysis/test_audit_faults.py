@@ -245,6 +245,18 @@ def test_a_wrong_held_out_is_named_and_a_right_one_is_not():
     assert r.verdict == "violated" and "held_out" not in r.reason
 
 
+@pytest.mark.parametrize("rows", [FRAME, GAPPY], ids=["all rows", "some dropped"])
+def test_a_leak_through_the_rows_of_one_class_does_not_blame_held_out(rows):
+    def fit(frame):
+        frame = frame[[*FEATURES, "target"]].dropna()
+        centred = frame - frame[frame["target"] > 220].mean()
+        return centred[~TAIL[frame.index]].mean()
+
+    r = audit(fit, rows, TAIL)
+    assert r.verdict == "violated" and "held_out" not in r.reason
+    assert "held_out may be wrong" in audit(fit, rows, np.roll(TAIL, -20)).reason
+
+
 @pytest.mark.parametrize("sampler", [SMOTE, RandomOverSampler])
 def test_the_line_after_oversampling(sampler):
     def fit(frame):

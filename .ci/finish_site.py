@@ -1,5 +1,6 @@
 """Give the built site what Quarto has no setting for: its own search, and no script from another host."""
 
+import html
 import json
 import re
 import shutil
@@ -25,9 +26,16 @@ def rank_the_reference_first(index: Path) -> None:
     for entry in filter(is_internal, kept):
         entry.update(inner=True, text=entry["text"].partition("Exported source")[0][:300])
     for entry in kept:
-        if "#" not in entry["href"]:  # Quarto would put a page's opening above a section that matches better
-            entry["href"] += "#title-block-header"
+        if "#" not in entry["href"]:
+            entry["subtitle"] = subtitle_of(index.parent / entry["href"])
+            entry["text"] = f"{entry['subtitle']}\n{entry['text']}"
+            entry["href"] += "#title-block-header"  # or Quarto would put it above a section that matches better
     index.write_text(json.dumps(kept), encoding="utf-8")
+
+
+def subtitle_of(page: Path) -> str:
+    found = re.search(r'<div class="description">(.*?)</div>', page.read_text(encoding="utf-8"), re.DOTALL)
+    return html.unescape(re.sub(r"<[^>]*>", "", found[1])).strip() if found else ""
 
 
 def is_internal(entry: dict) -> bool:

@@ -10,7 +10,9 @@ format:
     code-overflow: wrap
     grid: {body-width: 1000px, sidebar-width: 230px, margin-width: 150px, gutter-width: 1rem}
 
-filters: [links.lua]
+# Quotes stay straight, since most are those of a string that a reader may copy.
+from: markdown-smart
+filters: [links.lua, tables.lua]
 
 website:
   favicon: favicon.svg

@@ -40,7 +40,7 @@ function Inlines(inlines)
     if inline.t == "Link" and is_theirs and is_made_by_nbdev(inline) then
       inlines[at] = inline.content[1]
     elseif inline.t == "Str" then
-      local owner = inline.text:gsub("’", "'"):match("(%a+)'s$")
+      local owner = inline.text:match("(%a+)'s$")
       is_theirs = OTHERS[owner] or (is_theirs and JOINS[inline.text])
     end
   end

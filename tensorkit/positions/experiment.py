@@ -56,7 +56,7 @@ class Evidence(Report):
             from matplotlib import colors, patches, pyplot, ticker
         except ImportError as error:
             raise ImportError("plot needs matplotlib; install it, or read .matrix") from error
-        ax = ax or pyplot.subplots(figsize=(5.2, 3.6), layout="constrained")[1]
+        ax = ax or pyplot.subplots(figsize=(4, 2.8), layout="constrained")[1]
         cells = self.matrix.int() + (self.matrix & ~self.allowed).int()
         palette = colors.ListedColormap(list(_CELLS.values()))
         ax.imshow(cells.numpy(), cmap=palette, vmin=0, vmax=2, aspect="auto", interpolation="nearest")

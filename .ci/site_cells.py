@@ -24,7 +24,8 @@ def for_pasting(cell: NbCell) -> list[NbCell]:
         return [cell]
     if code[0].startswith("%%writefile"):
         name, text = code[0].split()[-1], "\n".join(code[1:])
-        return [mk_cell(f'```{{.{name.rpartition(".")[2]} filename="{name}"}}\n{text}\n```', "markdown")]
+        language = "python" if name.endswith(".py") else name.rpartition(".")[2]
+        return [mk_cell(f'```{{.{language} filename="{name}"}}\n{text}\n```', "markdown")]
     if all(line.startswith("!") for line in code):
         commands = "\n".join(line[1:] for line in code)
         cell.source = "\n".join(["#| echo: false", *options, *code])

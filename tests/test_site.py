@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
+from execnb.nbio import dict2nb
+from site_cells import ForReaders
 from site_renderer import Renderer, split_docstring
 
 import tensorkit
@@ -74,3 +76,35 @@ def test_the_code_that_a_reference_page_shows_runs_without_what_it_hides(module,
 def test_the_api_index_has_a_line_for_each_public_name():
     text = "\n".join(source for _, source in cells_of("api.ipynb"))
     assert sorted(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)) == sorted(tensorkit.__all__)
+
+
+def as_on_the_site(*cells):
+    code = [{"cell_type": "code", "metadata": {}, "source": source, "outputs": outputs} for source, outputs in cells]
+    notebook = dict2nb({"cells": code, "metadata": {}})
+    ForReaders(notebook).end()
+    return [cell.source for cell in notebook.cells]
+
+
+def test_a_command_and_a_file_are_shown_as_a_reader_would_type_them():
+    written = [{"output_type": "stream", "name": "stdout", "text": ["Writing train.py"]}]
+    file, command, output = as_on_the_site(("%%writefile train.py\nx = 1", written), ("!tensorkit syncs train.py", []))
+    assert file == '```{.python filename="train.py"}\nx = 1\n```'
+    assert command.splitlines()[1:] == ["tensorkit syncs train.py", "```"] and output.startswith("#| echo: false")
+
+
+def test_a_line_of_a_cell_is_explained_once_under_the_first_output_that_names_one():
+    found = [{"output_type": "stream", "name": "stdout", "text": ["item at cell:2"]}]
+    cells = as_on_the_site(("a", []), ("b", found), ("c", found))
+    assert ["`cell:N`" in source for source in cells] == [False, False, True, False]
+
+
+def test_no_stored_output_has_a_stray_warning_or_a_progress_line():
+    stray = re.compile(r":\d+: \w*Warning: |\r")
+    faulty = [
+        page.relative_to(NOTEBOOKS).as_posix()
+        for page in NOTEBOOKS.rglob("*.ipynb")
+        for cell in json.loads(page.read_text(encoding="utf-8"))["cells"]
+        for output in cell.get("outputs", ())
+        if output.get("name") == "stderr" and stray.search("".join(output["text"]))
+    ]
+    assert faulty == []

@@ -14,9 +14,10 @@ import pytest
 import tensorkit
 
 pytestmark = pytest.mark.site
-SITE = Path(__file__).parents[2] / "_docs"
+ROOT = Path(__file__).parents[2]
+SITE = ROOT / "_docs"
 PAGES = sorted(path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html"))
-DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 700}
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 360, "height": 700}
 
 
 class Quiet(SimpleHTTPRequestHandler):
@@ -64,6 +65,7 @@ def visit(tab, address):
         tab.goto("about:blank")
         tab.problems.clear()
         tab.goto(address + path)
+        tab.wait_for_function("!document.querySelector('pre.mermaid-js')")  # each gives way to its drawing
         return tab
 
     return go
@@ -86,17 +88,37 @@ FAULTS = """() => {
             .map(text => `raw Markdown: ${text.innerText.slice(0, 40)}`),
         ...all("main .cell-output").filter(output => /cell:\\d/.test(output.innerText) && !all(".numberSource").length)
             .map(output => `no line has a number: ${output.innerText.slice(0, 40)}`),
+        ...all("main .cell-output").filter(output => /cell:\\d/.test(output.innerText) && !all(".line-note").length)
+            .map(output => `cell:N is not explained: ${output.innerText.slice(0, 40)}`),
+        ...all("main pre").filter(block => /^\\s*(```|flowchart |graph [A-Z]{2}|digraph )/.test(block.innerText))
+            .filter(block => !block.closest(".cell-output-stdout"))
+            .map(block => `a diagram is not drawn: ${block.innerText.slice(0, 40)}`),
+        ...all("main pre").filter(block => /^(!|%%|Writing \\S+\\s*$)/.test(block.textContent))
+            .map(block => `only a notebook has this: ${block.textContent.slice(0, 40)}`),
+        ...all("main td").filter(cell => /[\\u2018\\u2019\\u201c\\u201d]/.test(cell.innerText))
+            .map(cell => `curly quotes: ${cell.innerText.slice(0, 40)}`),
         ...(document.querySelector("link[rel=icon]") ? [] : ["no favicon"]),
     ];
 }"""
+
+# The text, in the nodes given, that a reader must scroll sideways to see or cannot see at all.
+OUT_OF_VIEW = """nodes => nodes.filter(node => {
+    const text = document.createRange(), page = document.querySelector("main").getBoundingClientRect();
+    text.selectNodeContents(node);
+    return [...text.getClientRects()].some(box => box.width && (box.left < page.left - 2 || box.right > page.right + 8));
+}).map(node => node.innerText.slice(0, 40))"""
+TEXT_THAT_WRAPS = "main td, main th, main .cell-output pre, main pre.signature, main pre.sh"
 
 
 @pytest.mark.parametrize("path", PAGES)
 def test_a_page_is_clean_offline_and_fits_a_desktop_and_a_phone(visit, path):
     page = visit(path)
     assert page.evaluate(FAULTS) == []
-    page.set_viewport_size(PHONE)
-    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    for size in (DESKTOP, PHONE):
+        page.set_viewport_size(size)
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+        assert page.eval_on_selector_all(TEXT_THAT_WRAPS, OUT_OF_VIEW) == []
+        assert page.inner_text(".navbar-title") == f"tensorkit {tensorkit.__version__}"
     assert page.problems == []
 
 
@@ -132,6 +154,10 @@ def test_a_search_for_a_public_name_finds_its_reference_first(search):
         ("unknown verdict", "/provenance/scope.html#"),
         ("hugging face constrain", "/constraints/modules.html#"),
         ("exit status", "/command.html#"),
+        ("exit code", "/command.html#in-ci"),
+        ("installation", "/index.html#install-with-pip"),
+        ("changelog", "/upgrading.html#"),
+        ("How do I install it?", "/index.html#install-with-pip"),
     ],
 )
 def test_a_search_for_a_task_finds_its_page(search, query, page):
@@ -168,10 +194,52 @@ def test_a_name_links_only_if_it_is_public(visit):
         assert linked and {name.split(".")[0].removesuffix("()") for name in linked} <= set(tensorkit.__all__)
 
 
-def test_the_diagram_can_be_read_on_a_phone(visit):
-    page = visit("contributing.html", PHONE)
-    label = page.locator("main svg >> text=provenance").first
-    assert label.bounding_box()["height"] >= 12
+def count_diagrams(path):
+    notebook = (ROOT / "nbs" / path).with_suffix(".ipynb").read_text(encoding="utf-8")
+    return len(re.findall(r'^ *"```\{?mermaid', notebook, re.MULTILINE))
+
+
+@pytest.mark.parametrize("path", list(filter(count_diagrams, PAGES)))
+def test_each_diagram_is_drawn_and_can_be_read_on_a_phone(visit, path):
+    page = visit(path, PHONE)
+    assert page.locator("main svg:has(.nodeLabel)").count() == count_diagrams(path)
+    heights = page.eval_on_selector_all(".nodeLabel", "all => all.map(label => label.getBoundingClientRect().height)")
+    assert min(heights) >= 12
+
+
+@pytest.mark.parametrize("path", [path for path in PAGES if "<img" in (SITE / path).read_text(encoding="utf-8")])
+def test_no_plot_is_shrunk_past_reading_on_a_phone(visit, path):
+    scale = "images => images.map(image => image.getBoundingClientRect().width / image.naturalWidth)"
+    assert min(visit(path, PHONE).eval_on_selector_all("main img", scale)) >= 0.7
+
+
+RATIOS = """cells => cells.filter(cell => /ratio/.test(cell.closest("table").rows[0].cells[cell.cellIndex].textContent))
+    .filter(cell => cell.textContent).map(cell => {
+        const {left, right, width} = cell.getBoundingClientRect();
+        const heading = cell.closest("table").rows[0].cells[cell.cellIndex];
+        const isNamed = heading.checkVisibility() || /ratio/.test(getComputedStyle(cell, "::before").content);
+        return width > 0 && left >= 0 && right <= innerWidth && isNamed;
+    })"""
+
+
+def test_each_ratio_of_the_benchmarks_is_in_view_with_its_heading_on_a_phone(visit):
+    in_view = visit("benchmarks.html", PHONE).eval_on_selector_all("main td", RATIOS)
+    assert len(in_view) > 50 and all(in_view)
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_copy_button_of_a_command_gives_a_line_for_a_shell(visit, size):
+    page = visit("command.html", size)
+    page.context.grant_permissions(["clipboard-read"])
+    page.locator(".code-copy-outer-scaffold:has(pre.sh) button").first.click()
+    assert re.match(r"tensorkit \w+ ", page.evaluate("navigator.clipboard.readText()"))
+
+
+def test_the_home_page_leads_to_track_trainer_and_on_to_seen(visit):
+    page = visit("index.html")
+    page.click("main a:has-text('track_trainer')")
+    page.click("main a:has-text('tensorkit seen') >> nth=0")
+    page.wait_for_url("**/command.html#seen")
 
 
 @pytest.mark.parametrize("path", ["benchmarks.html", "migrating.html", "contributing.html"])
@@ -183,21 +251,6 @@ def test_a_name_of_another_library_does_not_link_to_ours(visit, path):
 def test_every_ratio_of_the_benchmarks_has_one_direction(visit):
     headings = visit("benchmarks.html").locator("main th").all_text_contents()
     assert headings.count("ratio") >= 8 and not [heading for heading in headings if re.search("speed|times", heading)]
-
-
-@pytest.mark.parametrize(
-    ("path", "selector"),
-    [
-        ("construct/constructor.html", "pre.signature"),
-        ("provenance/scope.html", "pre.signature"),
-        ("syncs/scopes.html", ".cell-output table, .cell-output pre"),
-        ("tutorials/stalls.html", ".cell-output table, .cell-output pre"),
-        ("api.html", "main table"),
-    ],
-)
-def test_signatures_and_tables_wrap_on_a_phone(visit, path, selector):
-    spare = "nodes => nodes.flatMap(node => [node, node.parentNode]).map(node => node.scrollWidth - node.clientWidth)"
-    assert max(visit(path, PHONE).eval_on_selector_all(selector, spare)) <= 2
 
 
 def test_no_name_in_the_api_index_is_split_on_a_phone(visit):

@@ -26,8 +26,8 @@ def for_pasting(cell: NbCell) -> list[NbCell]:
         name, text = code[0].split()[-1], "\n".join(code[1:])
         language = "python" if name.endswith(".py") else name.rpartition(".")[2]
         return [mk_cell(f'```{{.{language} filename="{name}"}}\n{text}\n```', "markdown")]
-    if all(line.startswith("!") for line in code):
-        commands = "\n".join(line[1:] for line in code)
+    if {line[0] for line in "\n".join(code).replace("\\\n", "").splitlines() if line} - {"#"} == {"!"}:
+        commands = "\n".join(line.removeprefix("!") for line in code)
         cell.source = "\n".join(["#| echo: false", *options, *code])
         return [mk_cell(f'```{{.sh code-line-numbers="false"}}\n{commands}\n```', "markdown"), cell]
     clean_magics(cell)

@@ -12,7 +12,9 @@ format:
 
 # Quotes stay straight, since most are those of a string that a reader may copy.
 from: markdown-smart
-filters: [links.lua, tables.lua]
+filters:
+  - links.lua
+  - {at: post-quarto, path: tables.lua} # Quarto rebuilds a table that has a link, and would drop the attributes
 
 website:
   favicon: favicon.svg

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-UNSEEN = re.compile(r"^#\| *(hide|echo: false|include: false|eval: false|slow) *$", re.MULTILINE)
+UNSEEN = re.compile(r"^#\| *(hide|echo: false|include: false|eval: false) *$", re.MULTILINE)
 QUICK = {"tour", "causal", "physics"}  # the others start more processes, or import a large library
 TUTORIALS = [
     pytest.param(page, id=page.stem, marks=() if page.stem in QUICK else pytest.mark.slow)
@@ -32,7 +32,7 @@ def check_pasted(page, folder):
     pasted.write_text(json.dumps({**notebook, "cells": shown}), encoding="utf-8")
 
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    command = [sys.executable, ROOT / ".ci/run_notebook.py", pasted, "--save"]
+    command = [sys.executable, ROOT / ".ci/run_notebook.py", pasted, "--save", "--flags", "slow"]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
     assert shown and done.returncode == 0, done.stderr
 

@@ -95,6 +95,8 @@ FAULTS = """() => {
             .map(block => `a diagram is not drawn: ${block.innerText.slice(0, 40)}`),
         ...all("main pre").filter(block => /^(!|%%|Writing \\S+\\s*$)/.test(block.textContent))
             .map(block => `only a notebook has this: ${block.textContent.slice(0, 40)}`),
+        ...all("main td:nth-child(3):not([data-heading])").map(cell => `on a phone, no heading: ${cell.innerText}`),
+        ...all("main td").filter(cell => cell.innerText.includes("\\\\|")).map(cell => `an escape: ${cell.innerText}`),
         ...all("main td").filter(cell => /[\\u2018\\u2019\\u201c\\u201d]/.test(cell.innerText))
             .map(cell => `curly quotes: ${cell.innerText.slice(0, 40)}`),
         ...(document.querySelector("link[rel=icon]") ? [] : ["no favicon"]),

@@ -22,14 +22,15 @@ def drop_widget_scripts(page: Path) -> None:
 def rank_the_reference_first(index: Path) -> None:
     """A page on how it works is found by its title and its problem. Its source would outrank the reference."""
     entries = json.loads(index.read_text(encoding="utf-8"))
-    kept = [entry for entry in entries if not is_internal(entry) or "#" not in entry["href"]]
+    kept = [entry for entry in entries if not is_internal(entry) or not entry["section"]]
     for entry in filter(is_internal, kept):
         entry.update(inner=True, text=entry["text"].partition("Exported source")[0][:300])
     for entry in kept:
-        if "#" not in entry["href"]:
-            entry["subtitle"] = subtitle_of(index.parent / entry["href"])
+        if not entry["section"]:  # a page's opening
+            page = entry["href"].partition("#")[0]
+            entry["subtitle"] = subtitle_of(index.parent / page)
             entry["text"] = f"{entry['subtitle']}\n{entry['text']}"
-            entry["href"] += "#title-block-header"  # or Quarto would put it above a section that matches better
+            entry["href"] = f"{page}#title-block-header"  # or Quarto would put it above a section that matches better
     index.write_text(json.dumps(kept), encoding="utf-8")
 
 

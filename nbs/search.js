@@ -6,12 +6,19 @@
     ("a an and are be can did do does for from get has have how i if in into is it me my of on or should that the " +
       "there this to use want was what when where which why will with you").split(" "),
   );
+  // What readers call a thing, and what the pages call it.
+  const SYNONYMS = [
+    [/\b(exit|return) ?codes?\b/i, "exit status"],
+    [/\b(quick ?start|get(ting)? started)\b/i, "tour"],
+    [/\brelease notes\b/i, "changelog"],
+  ];
   const split = text => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
   const stem = word =>
     word
+      .replace(/(?<=.{3}[iy])z/, "s") // "optimizer" finds "optimiser"
       .replace(/(?<=.{2})ies$/, "y")
       .replace(/(?<=.{2}[^su])s$/, "")
-      .replace(/(?<=.{3})(ation|ing|age|ed|e)$/, "")
+      .replace(/(?<=.{3})(ation|(at)?(ing|ed|e)|age)$/, "")
       .replace(/(?<=.{2})([^aeiou\d])\1$/, "$1");
   // Neighbours also count as one word. So "huggingface" finds "Hugging Face", and a phrase beats its scattered words.
   const pairsOf = words => words.slice(1).map((word, at) => stem(words[at] + word));
@@ -46,11 +53,12 @@
     add(item) {
       if (entries.has(item.href)) return;
       const heading = tally(item.section || item.subtitle);
-      entries.set(item.href, {item, heading, title: tally(item.title), text: tally(item.text)});
+      const title = tally(`${item.title} ${item.href.match(/(\w+)\.html/)[1]}`);
+      entries.set(item.href, {item, heading, title, text: tally(item.text)});
     }
 
     search(query, {limit}) {
-      const typed = split(query);
+      const typed = split(SYNONYMS.reduce((text, [theirs, ours]) => text.replace(theirs, ours), query));
       const meant = typed.every(word => FILLERS.has(word)) ? typed : typed.filter(word => !FILLERS.has(word));
       const words = meant.map(word => ({term: stem(word), start: word === typed.at(-1) && word}));
       const wanted = [...words, ...pairsOf(typed).map(term => ({term}))];

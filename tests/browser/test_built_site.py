@@ -103,11 +103,10 @@ FAULTS = """() => {
     ];
 }"""
 
-# The text, in the nodes given, that a reader must scroll sideways to see or cannot see at all.
+# Those of the nodes that a reader must scroll sideways to see, or cannot see whole.
 OUT_OF_VIEW = """nodes => nodes.filter(node => {
-    const text = document.createRange(), page = document.querySelector("main").getBoundingClientRect();
-    text.selectNodeContents(node);
-    return [...text.getClientRects()].some(box => box.width && (box.left < page.left - 2 || box.right > page.right + 8));
+    const box = node.getBoundingClientRect(), page = document.querySelector("main").getBoundingClientRect();
+    return box.width && (box.left < page.left - 2 || box.right > page.right + 2 || node.scrollWidth > node.clientWidth + 2);
 }).map(node => node.innerText.slice(0, 40))"""
 TEXT_THAT_WRAPS = "main td, main th, main .cell-output pre, main pre.signature, main pre.sh"
 
@@ -156,7 +155,10 @@ def test_a_search_for_a_public_name_finds_its_reference_first(search):
         ("unknown verdict", "/provenance/scope.html#"),
         ("hugging face constrain", "/constraints/modules.html#"),
         ("exit status", "/command.html#"),
-        ("exit code", "/command.html#in-ci"),
+        ("exit code", "/command.html#"),
+        ("migration", "/migrating.html#"),
+        ("How can I keep a parameter positive?", "/constraints/classes.html#positive"),
+        ("which checkpoint saw my data, do you think?", "/tutorials/finetune.html#"),
         ("installation", "/index.html#install-with-pip"),
         ("changelog", "/upgrading.html#"),
         ("How do I install it?", "/index.html#install-with-pip"),
@@ -164,6 +166,13 @@ def test_a_search_for_a_public_name_finds_its_reference_first(search):
 )
 def test_a_search_for_a_task_finds_its_page(search, query, page):
     assert search(query)[0].startswith(page)
+
+
+@pytest.mark.parametrize(
+    ("typed", "written"), [("NaNs", "NaN"), ("huggingface", "Hugging Face"), ("optimizers", "optimiser")]
+)
+def test_a_search_finds_another_form_of_a_word(search, typed, written):
+    assert search(typed)[0] in search(written)[:5]
 
 
 def test_a_search_matches_words_and_keeps_inner_pages_last(search):

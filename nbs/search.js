@@ -52,9 +52,8 @@
   window.Fuse = class {
     add(item) {
       if (entries.has(item.href)) return;
-      const heading = tally(item.section || item.subtitle);
-      const title = tally(`${item.title} ${item.href.match(/(\w+)\.html/)[1]}`);
-      entries.set(item.href, {item, heading, title, text: tally(item.text)});
+      const heading = tally(item.section || `${item.subtitle} ${item.href.match(/(\w+)\.html/)[1]}`);
+      entries.set(item.href, {item, heading, title: tally(item.title), text: tally(item.text)});
     }
 
     search(query, {limit}) {

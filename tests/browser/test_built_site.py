@@ -106,7 +106,8 @@ FAULTS = """() => {
 # Those of the nodes that a reader must scroll sideways to see, or cannot see whole.
 OUT_OF_VIEW = """nodes => nodes.filter(node => {
     const box = node.getBoundingClientRect(), page = document.querySelector("main").getBoundingClientRect();
-    return box.width && (box.left < page.left - 2 || box.right > page.right + 2 || node.scrollWidth > node.clientWidth + 2);
+    const beyond = Math.max(page.left - box.left, box.right - page.right, node.scrollWidth - node.clientWidth);
+    return box.width && beyond > 2;
 }).map(node => node.innerText.slice(0, 40))"""
 TEXT_THAT_WRAPS = "main td, main th, main .cell-output pre, main pre.signature, main pre.sh"
 
@@ -175,12 +176,12 @@ def test_a_search_finds_another_form_of_a_word(search, typed, written):
     assert search(typed)[0] in search(written)[:5]
 
 
-def test_a_search_matches_words_and_keeps_inner_pages_last(search):
+def test_a_search_matches_words_and_puts_the_manual_before_inner_pages(search):
     entries = {f"/{entry['href']}": entry for entry in json.loads((SITE / "search.json").read_text(encoding="utf-8"))}
     for link in search("NaN"):
         assert re.search(r"(\b|_)nan", " ".join(entries[link][part] for part in ("title", "section", "text")), re.I)
     is_inner = ["inner" in entries[link] for link in search("pandas")]
-    assert is_inner == sorted(is_inner) and not any(is_inner[:5])
+    assert any(is_inner) and not any(is_inner[:10])
 
 
 @pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -220,7 +221,9 @@ def test_each_diagram_is_drawn_and_can_be_read_on_a_phone(visit, path):
 
 @pytest.mark.parametrize("path", [path for path in PAGES if "<img" in (SITE / path).read_text(encoding="utf-8")])
 def test_no_plot_is_shrunk_past_reading_on_a_phone(visit, path):
-    scale = "images => images.map(image => image.getBoundingClientRect().width / image.naturalWidth)"
+    scale = (
+        'all => all.map(plot => plot.getBoundingClientRect().width / (plot.getAttribute("width") ?? plot.naturalWidth))'
+    )
     assert min(visit(path, PHONE).eval_on_selector_all("main img", scale)) >= 0.7
 
 

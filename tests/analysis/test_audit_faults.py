@@ -249,8 +249,10 @@ def test_a_wrong_held_out_is_named_and_a_right_one_is_not():
 def test_a_leak_through_the_rows_of_one_class_does_not_blame_held_out(rows):
     def fit(frame):
         frame = frame[[*FEATURES, "target"]].dropna()
-        centred = frame - frame[frame["target"] > 220].mean()
-        return centred[~TAIL[frame.index]].mean()
+        ill = frame[frame["target"] > 220]
+        centred = frame - ill.mean()
+        train = centred[~TAIL[frame.index]]
+        return train.mean()
 
     r = audit(fit, rows, TAIL)
     assert r.verdict == "violated" and "held_out" not in r.reason

@@ -1,5 +1,6 @@
 """Give the built site what Quarto has no setting for: its own search, and no script from another host."""
 
+import html
 import json
 import re
 import shutil
@@ -21,13 +22,21 @@ def drop_widget_scripts(page: Path) -> None:
 def rank_the_reference_first(index: Path) -> None:
     """A page on how it works is found by its title and its problem. Its source would outrank the reference."""
     entries = json.loads(index.read_text(encoding="utf-8"))
-    kept = [entry for entry in entries if not is_internal(entry) or "#" not in entry["href"]]
+    kept = [entry for entry in entries if not is_internal(entry) or not entry["section"]]
     for entry in filter(is_internal, kept):
         entry.update(inner=True, text=entry["text"].partition("Exported source")[0][:300])
     for entry in kept:
-        if "#" not in entry["href"]:  # Quarto would put a page's opening above a section that matches better
-            entry["href"] += "#title-block-header"
+        if not entry["section"]:  # a page's opening
+            page = entry["href"].partition("#")[0]
+            entry["subtitle"] = subtitle_of(index.parent / page)
+            entry["text"] = f"{entry['subtitle']}\n{entry['text']}"
+            entry["href"] = f"{page}#title-block-header"  # or Quarto would put it above a section that matches better
     index.write_text(json.dumps(kept), encoding="utf-8")
+
+
+def subtitle_of(page: Path) -> str:
+    found = re.search(r'<div class="description">(.*?)</div>', page.read_text(encoding="utf-8"), re.DOTALL)
+    return html.unescape(re.sub(r"<[^>]*>", "", found[1])).strip() if found else ""
 
 
 def is_internal(entry: dict) -> bool:

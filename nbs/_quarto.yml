@@ -10,7 +10,11 @@ format:
     code-overflow: wrap
     grid: {body-width: 1000px, sidebar-width: 230px, margin-width: 150px, gutter-width: 1rem}
 
-filters: [links.lua]
+# Quotes stay straight, since most are those of a string that a reader may copy.
+from: markdown-smart
+filters:
+  - links.lua
+  - {at: post-quarto, path: tables.lua} # Quarto rebuilds a table that has a link, and would drop the attributes
 
 website:
   favicon: favicon.svg

@@ -4167,6 +4167,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                     'tensorkit/syncs/findings.py'),
                                           'tensorkit.syncs.findings.counting_warnings': ( 'syncs/findings.html#counting_warnings',
                                                                                           'tensorkit/syncs/findings.py'),
+                                          'tensorkit.syncs.findings.forget_sync_warnings': ( 'syncs/findings.html#forget_sync_warnings',
+                                                                                             'tensorkit/syncs/findings.py'),
                                           'tensorkit.syncs.findings.origin_here': ( 'syncs/findings.html#origin_here',
                                                                                     'tensorkit/syncs/findings.py'),
                                           'tensorkit.syncs.findings.possible_upload': ( 'syncs/findings.html#possible_upload',

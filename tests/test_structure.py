@@ -143,6 +143,7 @@ def test_the_contributing_page_lists_each_module_with_other_lasting_state():
         r"^@Switch|^\w+(: .*)? = (threading\.|_Noted\(|Weak|Clock\(|ContextVar\()"
         r"|^PATCHES|^tracked_classes|^_holders|meta_path"
         r"|addaudithook\(|register_at_fork\(|add_safe_globals\(|register_(optimizer|module)_\w+_hook\("
+        r"|library\.impl\("
     )
     stateful = {module for module, source in MODULES.items() if re.search(signs, source, re.MULTILINE)}
     assert {module_in(row[0]) for row in table_under("Where", "What", "How long")} == stateful

@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['Origin', 'Finding', 'origin_here', 'RunningCall', 'SyncScope', 'report_later', 'possible_upload', 'report_uploads',
-           'check_rules', 'check_all', 'report_warning', 'take_warnings', 'counting_warnings']
+           'check_rules', 'check_all', 'report_warning', 'take_warnings', 'forget_sync_warnings', 'counting_warnings']
 
 # %% ../../nbs/syncs/findings.ipynb #f9a3f38d
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -214,6 +216,13 @@ def take_warnings() -> int:
     count, _warnings.count = _warnings.count, 0
     return count
 
+# %% ../../nbs/syncs/findings.ipynb #035491e0
+def forget_sync_warnings() -> None:
+    for module in list(sys.modules.values()):
+        shown = vars(module).get("__warningregistry__", {}) if type(module) is ModuleType else {}
+        for key in [key for key in list(shown) if "called a synchronizing" in key[0]]:
+            shown.pop(key, None)
+
 # %% ../../nbs/syncs/findings.ipynb #d265cc5d
 @Switch
 @contextmanager
@@ -222,6 +231,8 @@ def _debug_mode() -> Iterator[None]:
     filters: Any = warnings.filters
     entry = ("ignore", listener := _SyncWarnings(was_on=level > 0), Warning, None, 0)
     filters.insert(0, entry)
+    if level:  # the program has the mode on itself, so it may have been warned since the scope opened
+        forget_sync_warnings()
     try:
         torch.cuda.set_sync_debug_mode(max(level, 1))
         yield

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from ..base.frames import Line
 from ..base.reports import Table
 from ..base.scopes import block, paused
 from ..gpu.fake_cuda import has_cuda
 from ..gpu.placement import is_on_gpu, place_here, put
-from .findings import Finding, Origin, SyncScope
+from .findings import Finding, Origin, SyncScope, forget_sync_warnings
 from .modes import SyncMode
 from .pretend import device_open
 from .sides import declared_tensors
@@ -34,6 +36,8 @@ def sync_scope(
     for tensor in declared_tensors(on_gpu) if believes else ():
         if not is_on_gpu(tensor):
             put(tensor, place_here(True, "declared"))
+    if torch.cuda.is_initialized():
+        forget_sync_warnings()
     with device_open(believes), SyncScope(on_gpu, report, allow, strict, SyncMode):
         yield
 

@@ -95,6 +95,19 @@ def test_the_debug_mode_adds_what_no_rule_knows(device, debug_mode, unknown_sync
     ]
 
 
+def test_a_line_that_has_warned_before_is_still_heard(device, debug_mode, unknown_sync):
+    x = torch.ones(2, device=device)
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        debug_mode.set_sync_debug_mode(1)
+        unknown_sync(x), unknown_sync(x)
+        debug_mode.set_sync_debug_mode(0)
+        assert sum("called a synchronizing" in str(each.message) for each in shown) == 1
+        with find_syncs() as found:
+            unknown_sync(x)
+    assert [sync.op for sync in found] == ["peek"]
+
+
 def test_a_rule_in_a_backward_pass_does_not_hide_the_debug_modes_findings(device, debug_mode, unknown_sync):
     x = torch.ones(2, device=device, requires_grad=True)
     loss = (x[x > 0] * x.cpu().to(device)).sum()

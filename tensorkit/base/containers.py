@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Path', 'Stop', 'ATOMS', 'NOT_DATA', 'CODE', 'Parts', 'WHOLE', 'contents', 'leaves', 'with_items', 'rebuild',
            'map_leaves', 'find_tensors', 'attributes_of', 'parts_of', 'Found', 'walk', 'tensors_in', 'unseen_in',
-           'graph_nodes', 'graph_leaves', 'inner_tensors', 'storage_of', 'is_dense', 'fills_storage', 'sent_to']
+           'graph_nodes', 'graph_leaves', 'is_wrapper', 'inner_tensors', 'storage_of', 'is_dense', 'fills_storage',
+           'sent_to']
 
 # %% ../../nbs/base/containers.ipynb #6706f13d
 import copy
@@ -250,16 +251,16 @@ def graph_leaves(roots: Sequence[Any], nodes: Iterable[Any] | None = None) -> It
             yield node.variable
 
 # %% ../../nbs/base/containers.ipynb #37b84267
-def _is_wrapper(value: Any) -> bool:
+def is_wrapper(value: Any) -> bool:
     return type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def inner_tensors(tensor: Any) -> list[Tensor]:
     "The tensors that `tensor` wraps, if it is a wrapper."
-    if not _is_wrapper(tensor):
+    if not is_wrapper(tensor):
         return []
     if not hasattr(tensor, "__tensor_flatten__"):
-        return [value for value in vars(tensor).values() if isinstance(value, Tensor) and not _is_wrapper(value)]
+        return [value for value in vars(tensor).values() if isinstance(value, Tensor) and not is_wrapper(value)]
     with overrides_off():
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     return [part for part in parts if isinstance(part, Tensor)]
@@ -267,7 +268,7 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
 # %% ../../nbs/base/containers.ipynb #30a06203
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     "The memory that holds the values of `tensor`, if its layout has any."
-    if type(tensor) is not Tensor and _is_wrapper(tensor) and (parts := inner_tensors(tensor)):
+    if type(tensor) is not Tensor and is_wrapper(tensor) and (parts := inner_tensors(tensor)):
         return storage_of(parts[0])
     with overrides_off():
         try:
@@ -289,7 +290,7 @@ def fills_storage(tensor: Tensor) -> bool:
     "Whether the elements of `tensor` are all of its memory, each once."
     with overrides_off():
         if (
-            _is_wrapper(tensor)
+            is_wrapper(tensor)
             or innermost(tensor) is not tensor
             or tensor.layout is not torch.strided
             or tensor.is_nested

@@ -134,7 +134,7 @@ def own_traceback(error: BaseException) -> str:
     "What Python would have printed, had it run the program itself."
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     start = next((at + 1 for at, frame in enumerate(frames) if frame.f_code is exec_program.__code__), 0)
-    runners = ("IPython.", "tensorkit.base.notebook_shell")
+    runners = ("IPython.", "tensorkit.base.notebook_shell", "tensorkit.gpu.", "tensorkit.syncs.modes")
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [
         line

@@ -9,17 +9,17 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE',
            'any_autocast', 'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH',
            'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'CONVERT_MODULE', 'GROUP_BY_DEVICE',
-           'PUSH_SAVING_HOOKS', 'MAKE_FAKE', 'START_CUDA', 'FIND_TOOLKIT', 'MAKE_GROUP', 'PACK', 'UNPACK',
-           'GATHER_STATE', 'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE', 'operator_modes', 'SPARE_KEY',
-           'APPLY_FUNCTION', 'pin_batch', 'overrides_functions', 'set_function_modes', 'beneath_other_modes',
-           'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace', 'graph_alias', 'view_base',
-           'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values', 'sparse_entries',
-           'in_dual_level', 'innermost', 'default_device', 'factory_names', 'device_to_be_added', 'parameters_of',
-           'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook', 'is_flat_shard',
-           'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped', 'autograd_modes',
-           'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers', 'default_store',
-           'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes', 'with_lazy_bits',
-           'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function']
+           'PUSH_SAVING_HOOKS', 'MAKE_FAKE', 'GET_ACCELERATOR', 'START_CUDA', 'FIND_TOOLKIT', 'MAKE_GROUP', 'PACK',
+           'UNPACK', 'GATHER_STATE', 'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE', 'operator_modes',
+           'SPARE_KEY', 'APPLY_FUNCTION', 'pin_batch', 'overrides_functions', 'set_function_modes',
+           'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
+           'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
+           'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'factory_names', 'device_to_be_added',
+           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook',
+           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped',
+           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
+           'default_store', 'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
+           'with_lazy_bits', 'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import importlib
@@ -485,6 +485,7 @@ CONVERT_MODULE = "torch.nn.modules.module._apply"
 GROUP_BY_DEVICE = "torch._C._group_tensors_by_device_and_dtype"  # for `foreach` optimisers and gradient clipping
 PUSH_SAVING_HOOKS = "torch._C._autograd._push_saved_tensors_default_hooks"
 MAKE_FAKE = "torch._subclasses.fake_tensor.FakeTensorMode.from_tensor"
+GET_ACCELERATOR = "torch._C._get_accelerator"
 START_CUDA = "torch.cuda._lazy_init"
 FIND_TOOLKIT = "torch.utils.cpp_extension._join_cuda_home"  # for compiling a CUDA extension
 MAKE_GROUP = "torch.distributed.distributed_c10d._new_process_group_helper"

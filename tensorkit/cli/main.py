@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--allow", action="append", default=[], metavar="GLOB", help="ignore a module.function, as in '*.log'")
         add("--keep-files", action="store_true", help=_KEEP_FILES[name])
     add = commands["syncs"].add_argument
-    add("--strict", action="store_true", help="also list what only may stall")
+    add("--strict", action="store_true", help="also list waits that are asked for, and what only may stall")
     add("--baseline", metavar="FILE", help="fail only for a sync that is not in this file")
     add("--update-baseline", action="store_true", help="write this run's findings to that file")
     add = commands["track"].add_argument

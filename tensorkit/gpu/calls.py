@@ -23,7 +23,7 @@ from . import placement
 from .fake_cuda import is_believed
 from .gradients import route_gradients, send_back
 from .kernels import AS_ON_CUDA, autocasting, without_cpu_kernel
-from .moves import DECIDE_PLACE, Invocation, Move, destination, run_move, with_device
+from .moves import DECIDE_PLACE, THE_HOST, Invocation, Move, destination, is_pretend, run_move, with_device
 from .placement import IN_FLIGHT, Place, is_on_gpu, joint_place, place_here, place_of, put
 from tensorkit.gpu.refusals import (
     CHECKED_FUNCTIONS,
@@ -50,6 +50,7 @@ class DeviceCall:
         return find_tensors(self.arguments, [])
 
 
+__tracebackhide__ = True  # pytest then shows the program's line, and none of ours
 _READ_MEMORY = {"tolist", "numpy", "__array__", "__repr__", "__format__"}  # with no operator that we see
 
 
@@ -202,7 +203,9 @@ def run_operator(
     call: DeviceCall, operator: Operator, invocation: Invocation, inputs: Sequence[Tensor], places: list[Place]
 ) -> Any:
     "Run an operator on the CPU, and record the place of each result."
-    name, (func, args, kwargs) = operator.name, invocation
+    name, (func, args, kwargs), named = operator.name, invocation, None
+    if kwargs and is_pretend(kwargs.get("device")):  # C++ has named the device, as TorchScript and `barrier` do
+        kwargs, named = kwargs | {"device": THE_HOST}, place_here(True)
     try:
         result = with_lazy_bits(func, args, kwargs)
     except RuntimeError as error:
@@ -213,7 +216,8 @@ def run_operator(
     if not outputs or (name == "set_" and place_of(result).line is not None):
         return result
     is_made = not inputs or name == "lift_fresh"
-    joint = (None if operator.is_view else call.place) or (_place_made(call, name) if is_made else joint_place(places))
+    named = named or (None if operator.is_view else call.place)
+    joint = named or (_place_made(call, name) if is_made else joint_place(places))
     before = {} if is_made else dict(zip(map(id, inputs), places, strict=True))
     for position, output in enumerate(outputs):
         if call.is_mixed and name.startswith("foreach_"):

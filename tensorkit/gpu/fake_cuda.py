@@ -9,6 +9,7 @@ __all__ = ['waits_heard', 'cuda_answers', 'gpu_believed', 'is_believed', 'has_cu
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #691a4bed
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from ..base.features import PRETEND_GPU, SYNCS, exists
 from ..base.patches import Patch
 from tensorkit.base.torch_internals import (
     FIND_TOOLKIT,
+    GET_ACCELERATOR,
     GROUP_BY_DEVICE,
     MAKE_FAKE,
     MAKE_GROUP,
@@ -32,7 +34,7 @@ from tensorkit.base.torch_internals import (
     any_function_mode,
     rename_backend,
 )
-from .placement import THE_GPU, finish_downloads, is_on_gpu
+from .placement import THE_GPU, finish_downloads, is_on_gpu, place_of
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #19848480
 def is_believed() -> bool:
@@ -137,9 +139,21 @@ class PretendGenerator(_Generator, metaclass=_AnyGenerator):  # type: ignore[mis
         is_cuda = str(device).startswith("cuda") or device == 0
         return super().__new__(cls, "cpu") if is_cuda else _Generator(device)
 
+    def clone_state(self) -> Any:
+        return PretendGenerator("cuda").set_state(self.get_state())
+
+    def __reduce__(self) -> Any:
+        return PretendGenerator, ("cuda",), super().__reduce__()[2]
+
 # %% ../../nbs/gpu/fake_cuda.ipynb #e6bc9094
 def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(int(seed))
+
+
+def _restoring_rng(restore: Callable[[Tensor], None], new_state: Tensor) -> None:
+    if is_on_gpu(new_state):  # as it is after `torch.load(..., map_location="cuda")`
+        raise TypeError(f"RNG state must be a torch.ByteTensor. This one is {place_of(new_state)}")
+    restore(new_state)
 
 
 def _set_rng_state(new_state: Tensor, device: Any = None) -> None:
@@ -216,7 +230,7 @@ class _DeviceBlock(nullcontext[None]):
 # %% ../../nbs/gpu/fake_cuda.ipynb #38c4fe86
 def _at_their_homes(module: str, stand_ins: dict[str, Any]) -> dict[str, Any]:
     "The targets for those functions of `module` that this torch has. Each is also called where it is defined."
-    targets = {}
+    targets: dict[str, Any] = {}
     for name, stand_in in stand_ins.items():
         home = getattr(getattr(getattr(torch, module), name, None), "__module__", "")
         homes = [f"torch.{module}", *([home] if home.startswith(f"torch.{module}.") else [])]
@@ -229,12 +243,14 @@ def _answering(answers: dict[str, Any], nothing_to_do: str) -> dict[str, Any]:
 
 
 _CARD = PretendProperties()
+_NO_MEMORY: Counter[str] = Counter()  # every figure is 0
 _CUDA = _answering(
     {
         "current_device": 0,
         "get_device_properties": _CARD,
         "mem_get_info": (_CARD.total_memory, _CARD.total_memory),
         "memory_summary": f"{_CARD.name} has no memory to report",
+        "memory_stats": _NO_MEMORY,
         "utilization": 0,
         "stream": nullcontext(),
         "device_of": nullcontext(),
@@ -283,6 +299,12 @@ def _scattering(scatter: Any, module: Any, inputs: Any, kwargs: Any, device_ids:
     return [map_leaves(move, inputs, stop=Tensor)], [map_leaves(move, kwargs or {}, stop=Tensor)]
 
 
+def _barrier(wait: Callable[..., Any], group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if "nccl" in torch.distributed.get_backend(group):  # it waits for the GPU too
+        PretendEvent().synchronize()
+    return wait(group, *args, **kwargs)
+
+
 def _with_gloo(
     make: Callable[..., Any], size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
 ) -> Any:
@@ -325,6 +347,11 @@ if find_spec("triton"):
     _BEYOND_US["triton.runtime.jit.KernelInterface.__getitem__"] = "a Triton kernel"
 
 # %% ../../nbs/gpu/fake_cuda.ipynb #591fa1d8
+def _profiling_the_cpu(start: Callable[..., None], *args: Any, **options: Any) -> None:
+    options.pop("use_cuda", None)
+    start(*args, **options | {"use_device": None, "use_cpu": True})
+
+
 _BELIEFS = {
     "cuda.is_available": True,
     "cuda.device_count": 1,
@@ -345,22 +372,34 @@ _ACCELERATOR = _answering(
         "current_accelerator": torch.device("cuda"),
         "current_device_index": 0,
         "device_index": nullcontext(),
-        "memory_stats": {},
+        "memory_stats": _NO_MEMORY,
         "get_memory_info": (_CARD.total_memory, _CARD.total_memory),
     },
     "set_stream empty_cache reset_peak_memory_stats reset_accumulated_memory_stats",
 ) | {"current_stream": PretendStream, "set_device_index": _CUDA["set_device"]}
-_NCCL = {MAKE_GROUP: _with_gloo, "torch.distributed.is_nccl_available": _gives(True)}
+_NCCL = {
+    MAKE_GROUP: _with_gloo,
+    "torch.distributed.is_nccl_available": _gives(True),
+    "torch.distributed.barrier": _barrier,
+}
+_STAND_INS: dict[str, Any] = {
+    "torch.nn.DataParallel.scatter": _scattering,
+    "torch.set_rng_state": _restoring_rng,
+    "torch.random.set_rng_state": _restoring_rng,
+    "torch.get_device_module": lambda module_of, device=None: module_of("cuda" if device is None else device),
+    "torch.autograd.profiler.profile.__init__": _profiling_the_cpu,
+    GET_ACCELERATOR: _gives(torch.device("cuda")),
+    GROUP_BY_DEVICE: _grouping,
+    MAKE_FAKE: _tracing,
+}
+_STAND_INS |= {f"torch.{name}": _gives(answer) for name, answer in _BELIEFS.items()}
+_STAND_INS |= _at_their_homes("cuda", _SEEDING) | _at_their_homes("accelerator", _ACCELERATOR)
+_STAND_INS |= {target: partial(_cannot_run, what) for target, what in _BEYOND_US.items()}
+_STAND_INS |= _NCCL if torch.distributed.is_available() else {}
 
 gpu_believed = Patch(
     "While `pretend_gpu` is open, with no CUDA",
-    {f"torch.{name}": _gives(answer) for name, answer in _BELIEFS.items()}
-    | _at_their_homes("cuda", _SEEDING)
-    | _at_their_homes("accelerator", _ACCELERATOR)
-    | {"torch.nn.DataParallel.scatter": _scattering, GROUP_BY_DEVICE: _grouping, MAKE_FAKE: _tracing}
-    | {"torch.get_device_module": lambda module_of, device=None: module_of("cuda" if device is None else device)}
-    | (_NCCL if torch.distributed.is_available() else {})
-    | {target: partial(_cannot_run, what) for target, what in _BEYOND_US.items()},
+    _STAND_INS,
     values={
         "torch.version.cuda": _gives("12.8"),
         "torch.cuda.default_generators": lambda _: (PretendGenerator("cuda"),),

@@ -93,6 +93,19 @@ def _attending(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):
         return attend(*args, **kwargs)
 
+# %% ../../nbs/gpu/kernels.ipynb #d3ccd685
+def _refuse_backward(_: Any) -> None:
+    raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+
+def _recurring(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    results = run(*args, **kwargs)
+    flags = [each for each in args if isinstance(each, bool)]  # has_biases, train, and the layout's
+    if flags[1:2] == [False] and torch.backends.cudnn.enabled:
+        for node in {each.grad_fn for each in results} - {None}:
+            node.register_prehook(_refuse_backward)
+    return results
+
 # %% ../../nbs/gpu/kernels.ipynb #803b3228
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -131,21 +144,21 @@ def _transforming(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 _FOURIER = [f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")]
-_HALF_ON_CUDA = "avg_pool3d multi_margin_loss multilabel_margin_loss rrelu polygamma special_polygamma cdist"
 AS_ON_CUDA: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attending,
     "histc": partial(_widened, dict.fromkeys(_EXACT[1:], torch.float64)),
     "abs": partial(_widened, {torch.bool: torch.uint8}),
     "numpy": lambda numpy, *args, **kwargs: numpy(*args, **kwargs).copy(),  # `force=True` downloads
     **dict.fromkeys(_FOURIER, _transforming),
-    **dict.fromkeys(_HALF_ON_CUDA.split(), partial(_widened, _WIDER)),
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurring),
+    **dict.fromkeys(["linalg_svd", "linalg_svdvals"], lambda svd, *args, driver=None, **kwargs: svd(*args, **kwargs)),
 }
 
 # %% ../../nbs/gpu/kernels.ipynb #399c8faa
 def without_cpu_kernel(error: RuntimeError, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     "The result of an operator on the GPU for which the CPU has raised `error`, if CUDA would have given one."
     name, operands = str(operator), find_tensors((args, *kwargs.values()), [])
-    if re.fullmatch(r"aten\.(add|badd|b|)b?mm\.dtype(_out)?", name):
+    if re.match(r"aten\.(add|badd|b|)b?mm\.dtype", name):
         dtype = next(each for each in args if isinstance(each, torch.dtype))
         return operator.overloadpacket(*(each.to(dtype) for each in find_tensors(args, [])), **kwargs)
     if re.search("not implemented for '(ComplexHalf|Half|BFloat16)'", str(error)) and _is_wider_on_cuda(name, operands):
@@ -156,6 +169,10 @@ def without_cpu_kernel(error: RuntimeError, operator: Any, args: Sequence[Any], 
     raise error
 
 
+_HALF_ON_CUDA = re.compile("upsample|avg_pool3d|margin_loss|rrelu|polygamma|standard_gamma|dirichlet|nansum|round")
+
+
 def _is_wider_on_cuda(name: str, operands: Sequence[Tensor]) -> bool:
-    is_resampling = "upsample" in name  # with antialiasing
-    return is_resampling or (operands[0].dtype is torch.complex32 and not re.search("linalg|mm|dot", name))
+    if _HALF_ON_CUDA.search(name) or any(each.layout is torch.sparse_csr for each in operands):
+        return True
+    return operands[0].dtype is torch.complex32 and not re.search("linalg|mm|dot", name)

@@ -222,9 +222,23 @@ def _saving(location_of: Callable[..., str], storage: torch.UntypedStorage) -> s
     return location_of(storage)
 
 
+def _loading_script(load: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if is_pretend(map_location):
+        return load(f, "cpu", *args, **kwargs).to(map_location)
+    return load(f, map_location, *args, **kwargs)
+
+
+def _nesting(nest: Callable[..., Any], tensor_list: Any, *, device: Any = None, **options: Any) -> Any:
+    if is_pretend(device):
+        return nest([torch.as_tensor(each, device=device) for each in tensor_list], **options)
+    return nest(tensor_list, device=device, **options)
+
+
 storages_moved = Patch(
     cuda_answers.when,
     {
+        "torch.jit.load": _loading_script,
+        "torch.nested.nested_tensor": _nesting,
         "torch.UntypedStorage.cuda": _uploading,
         "torch.serialization.default_restore_location": _restoring,
         "torch.serialization.location_tag": _saving,

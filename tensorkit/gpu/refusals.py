@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..base.containers import find_tensors
+from ..base.containers import find_tensors, is_wrapper
+from ..base.frames import torch_callers
 from ..base.torch_internals import PACK, overrides_off, schemas_of
 from .placement import THE_GPU, Place, is_on_gpu, place_of
 
@@ -34,11 +35,11 @@ def _strict_operators() -> set[str]:
 
 # %% ../../nbs/gpu/refusals.ipynb #1eb0d77e
 _TAKE_ANY_DEVICE = re.compile(
-    "(foreach_)?copy_?|fill_?|bernoulli_|(slice|select|diagonal|as_strided)_scatter|set_|resize_as_?|is_same_size"
+    "(foreach_)?copy_?|fill_?|bernoulli_|(slice_|select_|diagonal_|as_strided_)scatter|set_|resize_as_?|is_same_size"
     "|is_set_to|has_\\w+|new_zeros_with_same_feature_meta|pack_padded_sequence|nested_\\w+"
 )
 _TORCHS_OWN = ("aten", "torch_nn", "torchvision")  # another library's kernel may take what it likes
-_INDEXES = re.compile("(unsafe_)?index(_put(_impl)?_?)?")
+_INDEXES = re.compile("(unsafe_)?(index|index_put_?|index_put_impl_)")
 
 
 def _clash(operands: Sequence[Tensor], written: Sequence[Tensor], takes_numbers: bool) -> bool:
@@ -53,7 +54,8 @@ def mixes_devices(operator: Any, name: str, args: Sequence[Any], kwargs: dict[st
     "Whether CUDA would refuse this call of an operator for where its operands are."
     if _TAKE_ANY_DEVICE.fullmatch(name) or getattr(operator, "namespace", "") not in _TORCHS_OWN:
         return False
-    written = find_tensors((args[0] if name.endswith("_") else None, *kwargs.values()), [])
+    outs = [kwargs.get(each.name) for each in schemas_of(operator, name)[0].arguments if each.is_out]
+    written = find_tensors((args[0] if name.endswith("_") else None, outs), [])
     if name.startswith("foreach_"):
         lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
         return any(_clash(row, written, True) for row in zip(*lists, strict=False))
@@ -101,15 +103,23 @@ _NO_INTEGERS += " avg_pool3d max_pool2d_with_indices max_pool3d_with_indices ups
 _LACKING: dict[str, Callable[[torch.dtype], bool]] = {
     **dict.fromkeys(_NO_INTEGERS.split(), _is_exact),
     **dict.fromkeys(["histc", "igamma", "igammac"], lambda dtype: dtype in (torch.float16, torch.bfloat16)),
+    "amp_foreach_non_finite_check_and_unscale_": lambda dtype: dtype is torch.bfloat16,  # in `GradScaler`
 }
 _ONLY_ON_CPU = {"histogram", "histogramdd_bin_edges", "histogramdd_from_bin_cts", "histogramdd_from_bin_tensors"}
 
 
+def _kind(tensor: Tensor) -> str:
+    "torch's name in C++ for the dtype."
+    return tensor.type().rpartition(".")[2].removesuffix("Tensor")
+
+
 def check_kernel(name: str, operands: Sequence[Tensor]) -> None:
     "Raise if CUDA could not run the operator `name` on these tensors."
-    if name in _LACKING and _LACKING[name](operands[0].dtype) and operands[0].numel():
-        kind = operands[0].type().rpartition(".")[2].removesuffix("Tensor")
-        raise NotImplementedError(f"\"{name.rstrip('_')}_cuda\" not implemented for '{kind}'")
+    # A subclass with operators of its own, such as an `EdgeIndex`, has yet to say what it will run.
+    if name in _LACKING and _LACKING[name](operands[0].dtype) and operands[0].numel() and not is_wrapper(operands[0]):
+        raise NotImplementedError(f"\"{name.rstrip('_')}_cuda\" not implemented for '{_kind(operands[0])}'")
+    if name in ("native_layer_norm", "native_group_norm") and operands[0].dtype is not operands[-1].dtype:
+        raise RuntimeError(f"expected scalar type {_kind(operands[0])} but found {_kind(operands[-1])}")
     if name in _ONLY_ON_CPU:
         raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from the 'CUDA' backend")
 
@@ -143,6 +153,14 @@ def _check_generator(generator: torch.Generator, is_gpu: bool) -> None:
         raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
 
 
+def _check_collective(operands: Sequence[Tensor], group: Any) -> None:
+    "torch's own collectives on objects choose the host here, since they see gloo."
+    if torch.distributed.get_backend(group) == "nccl" and not any("object" in caller for caller in torch_callers()):
+        for place in map(place_of, operands):
+            if not (place.is_gpu or place.is_guess):
+                raise RuntimeError(f"No backend type associated with device type cpu. The tensor is {place}")
+
+
 def check_gradients(tensors: Any, gradients: Any, is_assigned: bool = False) -> None:
     "Raise if a gradient is not where its tensor is. Each of the two is a tensor, or a sequence."
     pairs = zip(*(each if isinstance(each, (list, tuple)) else [each] for each in (tensors, gradients)), strict=False)
@@ -157,7 +175,8 @@ def check_gradients(tensors: Any, gradients: Any, is_assigned: bool = False) -> 
 
 
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-CHECKED_FUNCTIONS = {*_NEED_HOST, "meshgrid", "__set__"}
+_COLLECTIVES = {"all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"}
+CHECKED_FUNCTIONS = {*_NEED_HOST, *_COLLECTIVES, "meshgrid", "__set__"}
 
 
 def check_call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], place: Place | None) -> None:
@@ -167,6 +186,8 @@ def check_call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     elif name == "meshgrid" and _clash(find_tensors(args, []), [], False):  # it only makes views
         places = " and ".join(dict.fromkeys(str(place_of(each)) for each in find_tensors(args, [])))
         raise RuntimeError(f"meshgrid expects all tensors to have the same device. They are {places}")
+    elif name in _COLLECTIVES and getattr(func, "__module__", "") == "torch.distributed.distributed_c10d":
+        _check_collective(find_tensors(args, []), kwargs.get("group"))
     elif name == "__set__" and func == _SET_GRAD:
         check_gradients(args[0], args[1], is_assigned=True)
     if place is not None and place.is_gpu and place.is_pinned:

@@ -58,6 +58,7 @@ from tensorkit.syncs.sides import (
 )
 
 # %% ../../nbs/syncs/modes.ipynb #9bebf322
+__tracebackhide__ = True  # pytest then shows the program's line, and none of ours
 SPECTRAL_OPERATORS = {"linalg_svd", "linalg_eigh"}
 _WANT_NO_VECTORS = {"linalg_svdvals", "linalg_eigvalsh", "linalg_cond", "linalg_matrix_norm", "linalg_norm", "norm"}
 _MATMUL = {"matmul", "linalg_matmul", "__matmul__", "__rmatmul__"}

@@ -55,7 +55,7 @@ TORCH_CALLS = [
     Advice("|".join(sorted(CHECKPOINTS)), "a checkpoint is copied whole: do it seldom, and under allow_syncs()"),
     Advice("to_copy in .*", "a gradient is copied to its tensor's device: keep what is trained on the GPU"),
     Advice(
-        "torch.autograd.graph.(pack_to|unpack_from)_cpu", "offloading waits for each tensor: use checkpoint instead"
+        "torch.autograd.graph.(pack_to_cpu|unpack_from_cpu)", "offloading waits for each tensor: use checkpoint instead"
     ),
     Advice(CONVERT_MODULE, "a model's move is meant: make it before the scope, or under allow_syncs()"),
     Advice("torch.optim.swa_utils.update_parameters", "AveragedModel reads its count: average with lerp_ yourself"),
@@ -68,6 +68,8 @@ TORCH_CALLS = [
         "to|cpu & torch.nn.utils.rnn.(pack_padded|pad_packed).*",
         "sort the batch by length, and pass enforce_sorted=True",
     ),
+    Advice("to|cpu|tolist", "the lengths must be on the host: compute them there, before the move", "pack_padded_seq"),
+    Advice("item & torch.amp.grad_scaler.get_scale", "read the scale only every so many steps"),
     Advice("cov|corrcoef|gaussian_nll_loss", "it checks the values that it is given: write its formula out"),
     Advice("istft", "it checks its window each time: batch the calls"),
     Advice("combinations", "index with torch.triu_indices"),
@@ -122,7 +124,9 @@ _STATEMENT_LINES = 4  # Python may name the first line of a condition that is wr
 def remedy_for_callers(remedy: str, line: Line, function: str, callers: set[str]) -> str:
     "The remedy for a sync that `function` made at `line`. `callers` has its op, and the functions of torch between."
     if not is_installed(line.filename):
-        return first_advice(TORCH_SETTINGS + TORCH_CALLS, callers) or remedy
+        return (
+            first_advice(TORCH_SETTINGS + TORCH_CALLS, callers, linecache.getline(line.filename, line.lineno)) or remedy
+        )
     lines = [linecache.getline(line.filename, line.lineno + count) for count in range(_STATEMENT_LINES)]
     setting = first_advice(TORCH_SETTINGS, callers) or first_advice(LIBRARY_SETTINGS, all_callers(), "".join(lines))
     setting = setting or (size_left_out() if ".max()" in lines[0] else None)

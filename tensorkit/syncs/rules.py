@@ -268,7 +268,12 @@ class Rule(NamedTuple):
 
 # %% ../../nbs/syncs/rules.ipynb #baed64e8
 RULES = [
-    Rule("item __float__", reads_to_keep, "keep the sum on the device, and read it every N steps", "Scalar.cpp"),
+    Rule(
+        "item __float__",
+        reads_to_keep,
+        "keep the sum on the device, and read it every N steps; if the host needs each value, read many with tolist",
+        "Scalar.cpp",
+    ),
     Rule(
         "aten._local_scalar_dense",
         any_on_gpu,

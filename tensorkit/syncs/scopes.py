@@ -46,7 +46,7 @@ def sync_scope(
 def find_syncs(
     *on_gpu: object,  # The tensors, modules, optimisers and containers that would be on the GPU. With none, all would
     allow: Iterable[str] | str = (),  # Globs on the `module.function` of lines to ignore, such as "*.log_metrics"
-    strict: bool = False,  # Whether to add what only may stall, such as a `non_blocking` copy from unpinned memory
+    strict: bool = False,  # Whether to add `synchronize()`, and what only may stall, such as an unpinned copy
     pretend_gpu: bool = False,  # Whether the block runs inside `pretend_gpu()`, with `on_gpu` put on that GPU
 ) -> Iterator["Syncs"]:  # For the `with` block, a list of rows that grows as it runs and prints as a table
     """A scope that lists the lines at which Python would wait for the GPU. It watches its own thread, and nests.

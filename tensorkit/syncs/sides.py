@@ -25,7 +25,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import contents, is_dense, parts_of, storage_of, tensors_in
-from ..base.frames import calling_frames
+from ..base.frames import caller_line, calling_frames
 from ..base.torch_internals import overrides_off
 from ..gpu.fake_cuda import has_own_accelerator, is_believed, type_name
 from ..gpu.moves import GPU_IN_DISGUISE, THE_HOST, Move, is_pretend
@@ -274,6 +274,9 @@ def transfer_in(name: str, move: Move, residency: Residency) -> Transfer | None:
     return Transfer(data, _origin(data, residency, says_cuda), side, move.is_blocking, is_pinned, says_cuda)
 
 # %% ../../nbs/syncs/sides.ipynb #b116e638
+_DOWNLOAD = "keep it on the device, and copy it after the loop; if the host needs it now, copy many at a time"
+
+
 def _is_empty(data: Any) -> bool:
     while isinstance(data, (list, tuple)) and data:
         data = data[0]
@@ -287,11 +290,13 @@ def remedy_for(move: Transfer, is_upload: bool, strict: bool) -> str | None:
     if _is_empty(move.data) or not (move.blocking or (strict and not move.is_pinned)):
         return None
     if not is_upload:
-        return "keep it on the device, and copy it after the loop" if move.blocking else "copy into a pinned tensor"
+        return _DOWNLOAD if move.blocking else "copy into a pinned tensor"
     if move.is_pinned:
         return "pass non_blocking=True: it is pinned already"
     if not isinstance(move.data, Tensor):
-        return "make it once before the loop, or on the device with a factory such as torch.full"
+        return "make a constant before the loop, or with torch.full on the device; upload new values many at a time"
+    if place_of(move.data).line == caller_line():
+        return "it is made on this line: give that call device=, or if it comes from Python, upload many at a time"
     pin = "pin it first, as DataLoader(pin_memory=True) does"
     if move.data.layout is torch.strided and not move.data.is_nested and not is_dense(move.data):
         pin = "make it contiguous and then pin it"

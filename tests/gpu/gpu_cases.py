@@ -79,6 +79,10 @@ REFUSED = {
     "torch.linalg.cholesky(a.half())": (RuntimeError, "Half"),
     "with torch.autocast('cuda'): F.binary_cross_entropy(x.sigmoid(), x * 0)": (RuntimeError, "unsafe to autocast"),
     "with sdpa_kernel(SDPBackend.FLASH_ATTENTION): attend(torch.float32)": (RuntimeError, "No available kernel"),
+    "nn.LayerNorm(4).cuda()(a.half())": (RuntimeError, "expected scalar type Half but found Float"),
+    "nn.GRU(4, 2).cuda().eval()(a)[0].sum().backward()": (RuntimeError, "only be called in training mode"),
+    "scaled_step(nn.Linear(4, 4).to('cuda', torch.bfloat16), a.bfloat16())": (RuntimeError, "for 'BFloat16'"),
+    "torch.set_rng_state(torch.get_rng_state().cuda())": (TypeError, "RNG state must be a torch.ByteTensor"),
     "h.to('cuda:7')": (RuntimeError, "invalid device ordinal"),
     "torch.ones(2, device=7)": (RuntimeError, "invalid device ordinal"),
     "torch.cuda.set_device(7)": (RuntimeError, "invalid device ordinal"),
@@ -104,6 +108,12 @@ RUNS = [
     "s = ha.to_sparse().cuda(); s.indices().is_cuda and s.cpu().values().is_cpu",
     "s = ha.to_sparse_csr(); t = s.cuda(); s.is_cpu and t.is_cuda and s.values().data_ptr() != t.values().data_ptr()",
     "s = ha.to_sparse(); t = s.cuda(); s.is_cpu and t.is_cuda and t.cpu().is_cpu and t.is_cuda",
+    "x.grad = x * 1; torch.optim.AdamW([x], lr=torch.tensor(0.1), fused=True).step(); x.is_cuda",
+    "torch.nested.nested_tensor([h, h[:2]], device='cuda').is_cuda and torch.linalg.svd(a, driver='gesvd').S.is_cuda",
+    "copy.deepcopy(torch.Generator('cuda')).device.type == 'cuda'",
+    "torch.cuda.memory_stats()['allocated_bytes.all.peak'] >= 0",
+    "torch.distributions.Beta(x.abs().half(), x.abs().half()).sample().dtype is torch.float16",
+    "cast(lambda: torch.cdist(a.half(), a.half())) is torch.float32",
     "x.numpy(force=True).tolist() == x.tolist() == x.cpu().numpy().tolist()",
     "x.cuda() is x and x.to('cuda:0') is x and h.cpu() is h and x.cpu().add_(1)[0] != x[0].item()",
     "copy.deepcopy(x).is_cuda and pickle.loads(pickle.dumps(x)).is_cuda and copy.copy(x).is_cuda",
@@ -137,7 +147,8 @@ RUNS = [
     "torch.cuda.manual_seed(1); y = torch.rand_like(x); torch.cuda.manual_seed(1); y.equal(torch.rand_like(x))",
     "torch.randn(2, device='cuda', generator=torch.Generator('cuda')).is_cuda",
     "cast(lambda: a @ a) is torch.bfloat16 and cast(lambda: ha @ ha) is torch.float32",
-    "cast(lambda: F.linear(a, a), torch.float16) is torch.float16 and cast(lambda: a.double() @ a.double()).itemsize == 8",
+    "cast(lambda: F.linear(a, a), torch.float16) is torch.float16",
+    "cast(lambda: a.double() @ a.double()) is torch.float64",
     "cast(lambda: (a @ a).softmax(1)) is cast(lambda: (a @ a).sum()) is cast(lambda: (a @ a) ** 2) is torch.float32",
     "cast(lambda: F.layer_norm(a @ a, [4])) is cast(lambda: F.cross_entropy(a @ a, index)) is torch.float32",
     "cast(lambda: (a @ a).norm()) is torch.float32 and cast(lambda: (a @ a).relu().mean()) is torch.bfloat16",
@@ -149,7 +160,8 @@ RUNS = [
     "attend(torch.float32, SDPBackend.EFFICIENT_ATTENTION).is_cuda",
     "attend(torch.float16, SDPBackend.FLASH_ATTENTION).dtype is torch.float16",
     "torch.histc(index, 2).dtype is torch.int64 and torch.histc(index, 2).tolist() == [2, 2]",
-    "torch.fft.rfft(x.half()).dtype is torch.complex32 and torch.fft.irfft(torch.fft.rfft(x.half())).dtype.itemsize == 2",
+    "torch.fft.rfft(x.half()).dtype is torch.complex32",
+    "torch.fft.irfft(torch.fft.rfft(x.half())).dtype is torch.float16",
     "F.avg_pool3d(a.half().view(1, 1, 4, 4), 1).dtype is torch.float16 and mask.abs().dtype is torch.bool",
     "torch.accelerator.current_accelerator().type == 'cuda' and torch.accelerator.current_stream().device == x.device",
     "torch.accelerator.synchronize(); h.to(torch.accelerator.current_accelerator()).is_cuda",
@@ -192,6 +204,12 @@ def attend(dtype, backend=None):
             return attend(dtype)
     query = torch.ones(1, 1, 8, 8, dtype=dtype, device="cuda")
     return F.scaled_dot_product_attention(query, query, query)
+
+
+def scaled_step(model, batch):
+    scaler = torch.amp.GradScaler()
+    scaler.scale(model(batch).sum()).backward()
+    scaler.step(torch.optim.SGD(model.parameters()))
 
 
 def offloaded(compute):

@@ -195,8 +195,14 @@ def test_ddp_on_one_rank_runs_with_no_sync(backend, options, gpu, monkeypatch):
             for _ in range(3):
                 model(x).square().sum().backward()
                 optimiser.step()
-        dist.barrier()
+        with find_syncs(strict=True) as found:
+            dist.barrier()
         dist.all_reduce(x)
+        dist.all_gather_object([None], len(found))
+        assert len(found) == (backend == "nccl")
+        if backend == "nccl" and torch.__version__ >= "2.13":  # older torch tells no mode of a collective
+            with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+                dist.all_reduce(torch.ones(2))
         assert dist.get_backend() == backend and all(each.grad.is_cuda for each in model.parameters())
     finally:
         dist.destroy_process_group()

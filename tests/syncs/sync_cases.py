@@ -341,6 +341,19 @@ CROSSINGS = [
         "gradient(checkpoint(torch.exp, w, use_reentrant=False), w)",
         "from torch.utils.checkpoint import checkpoint",
     ),
+    Case(
+        "for _ in range(2): scaler.get_scale()",
+        "every so many steps",
+        "scale = scaler.get_scale()",
+        "scaler = torch.amp.GradScaler(); scaler.scale(s)",
+        left=1,
+    ),
+    Case("noise = torch.rand(4).cuda()", "device=", "noise = torch.rand(4, device='cuda')"),
+    Case(
+        "pack_padded_sequence(a[..., None], (4 - index).cpu()).data",
+        "compute them there",
+        "pack_padded_sequence(a[..., None], 4 - torch.arange(4)).data",
+    ),
     Case("torch.cuda.synchronize()", "torch.cuda.Event", "torch.cuda.Event().record()", is_heard=False),
 ]
 CASES = VALUES + SHAPES + SPARSE + ERROR_CODES + BACKWARD + COPIES + CROSSINGS + INSIDE_TORCH

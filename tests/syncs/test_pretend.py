@@ -130,7 +130,7 @@ def test_an_upload_raises_where_it_is_confirmed_unless_it_was_allowed():
             known = torch.ones(2).to(device)
         total += known
         batch = torch.ones(2).to(device)
-        with pytest.raises(SyncError, match=r"to at test_pretend\.py:\d+ .* pin it first"):
+        with pytest.raises(SyncError, match=r"to at test_pretend\.py:\d+ .* give that call device="):
             total += batch
     assert total.tolist() == [1, 1]
 

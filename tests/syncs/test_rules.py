@@ -1,6 +1,7 @@
 """Each rule has a source and a case, and following its remedy removes the sync."""
 
 import ast
+import linecache
 import re
 
 import pytest
@@ -26,6 +27,7 @@ def prepared(code, setup):
     last = body.pop().value if isinstance(body[-1], ast.Expr) else ast.Constant(None, lineno=1, col_offset=0)
 
     def run():
+        linecache.cache["case.py"] = 0, None, code.splitlines(True), "case.py"  # some advice reads the line
         exec(compile(ast.Module(body, []), "case.py", "exec"), names)
         return eval(compile(ast.Expression(last), "case.py", "eval"), names)
 

@@ -1,6 +1,6 @@
 """A careful tensor constructor, provenance tracking and parameter constraints for PyTorch."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 import importlib
 from typing import TYPE_CHECKING, Any

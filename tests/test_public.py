@@ -77,7 +77,8 @@ ADDED_IN_0_3 = {
     "forbid_syncs": "(*on_gpu, allow=(), strict=False, pretend_gpu=False)",
     "track_trainer": "(trainer, train='train', evaluation='evaluation', by=None)",
 }
-PINNED = SIGNATURES | EXTENDED | ADDED_IN_0_3 | {"pretend_gpu": "()"}
+ADDED_IN_0_4 = {"pretend_gpu": "()"}
+PINNED = SIGNATURES | EXTENDED | ADDED_IN_0_3 | ADDED_IN_0_4
 ERRORS = {"EscapeError": RuntimeError, "SyncError": RuntimeError}
 
 
@@ -156,6 +157,8 @@ COMMAND_LINES = [
     "audit --json analysis.ipynb --fast",
     "seen --json runs id=7",
     "seen runs",
+    "syncs --baseline syncs.json --update-baseline --keep-files train.py",
+    "track --pretend-gpu train.py",
 ]
 
 

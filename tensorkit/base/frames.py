@@ -163,7 +163,8 @@ class Line:
             return f"cell:{self.lineno}"
         path = PurePath(self.filename)
         _, installed, inside = path.as_posix().rpartition("-packages/")
-        return printable(f"{inside if installed else path.name}:{self.lineno}")
+        name = "/".join(path.parts[-2:]) if path.name == "__init__.py" else path.name
+        return printable(f"{inside if installed else name}:{self.lineno}")
 
 # %% ../../nbs/base/frames.ipynb #8802bdca
 def warn(message: str) -> None:

@@ -380,6 +380,7 @@ _ACCELERATOR = _answering(
 _NCCL = {
     MAKE_GROUP: _with_gloo,
     "torch.distributed.is_nccl_available": _gives(True),
+    "torch.cuda.nccl.version": _gives((2, 27, 0)),
     "torch.distributed.barrier": _barrier,
 }
 _STAND_INS: dict[str, Any] = {

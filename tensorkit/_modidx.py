@@ -2285,6 +2285,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'tensorkit/gpu/kernels.py'),
                                        'tensorkit.gpu.kernels._widened': ('gpu/kernels.html#_widened', 'tensorkit/gpu/kernels.py'),
                                        'tensorkit.gpu.kernels._with_casts': ('gpu/kernels.html#_with_casts', 'tensorkit/gpu/kernels.py'),
+                                       'tensorkit.gpu.kernels._with_math': ('gpu/kernels.html#_with_math', 'tensorkit/gpu/kernels.py'),
                                        'tensorkit.gpu.kernels.autocast_policies': ( 'gpu/kernels.html#autocast_policies',
                                                                                     'tensorkit/gpu/kernels.py'),
                                        'tensorkit.gpu.kernels.autocasting': ('gpu/kernels.html#autocasting', 'tensorkit/gpu/kernels.py'),

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import pytest
+import torch
 
 from .gpu.fake_cuda import NeedsRealGpu, is_believed
 from .syncs.pretend import pretend_gpu
@@ -20,7 +21,8 @@ _IS_OPEN = pytest.StashKey[bool]()
 
 
 def _open(config: pytest.Config) -> None:
-    if not config.stash.get(_IS_OPEN, False):
+    # Unlike `is_available`, the count does not start a real driver, so a conftest.py can still choose its GPU.
+    if not config.stash.get(_IS_OPEN, False) and not torch.cuda.device_count():
         config.stash[_IS_OPEN], stack = True, ExitStack()
         stack.enter_context(pretend_gpu())
         config.add_cleanup(stack.close)
@@ -41,9 +43,6 @@ def pytest_report_header() -> str:
     return "tensorkit: the GPU is pretend. It computes on the CPU, and refuses what CUDA refuses"
 
 # %% ../nbs/pytest_gpu.ipynb #9b267b8a
-_SKIPPED = "needs a real GPU"
-
-
 def _skip_if_beyond_us(report: Any, call: Any, lineno: int) -> None:
     "Turn a failure into a skip, if it was caused by something that only a real GPU can run."
     error = call.excinfo.value if report.failed and call is not None and call.excinfo else None
@@ -72,7 +71,7 @@ def pytest_make_collect_report() -> Generator[None, Any, None]:
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     if is_believed():
         count = sum(
-            f"{_SKIPPED}: the pretend" in str(each.longrepr) for each in terminalreporter.stats.get("skipped", [])
+            "the pretend GPU cannot run it" in str(each.longrepr) for each in terminalreporter.stats.get("skipped", [])
         )
         terminalreporter.write_line(
             f"tensorkit: the GPU was pretend; {count} skipped because only a real GPU can run them"

@@ -68,7 +68,9 @@ def _applying(cls: Any, *args: Any, **kwargs: Any) -> Any:
     with overrides_off():
         node: Any = next((each.grad_fn for each in find_tensors((result,), []) if each.grad_fn is not None), None)
     if type(node).__name__ == name and len(node.next_functions) == len(places):
-        node.register_hook(partial(_checked, name, [None if each.is_guess else each.is_gpu for each in places]))
+        edges = zip(places, node.next_functions, strict=True)
+        wanted = [None if place.is_guess or parent is None else place.is_gpu for place, (parent, _) in edges]
+        node.register_hook(partial(_checked, name, wanted))
     return result
 
 

@@ -7,7 +7,9 @@ __all__ = ['AS_ON_CUDA', 'autocast_policies', 'autocasting', 'without_cpu_kernel
 
 # %% ../../nbs/gpu/kernels.ipynb #e70c431a
 import re
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.resources import files
 from typing import Any
@@ -62,6 +64,9 @@ def _with_casts(operator: Any, policy: str, *args: Any, **kwargs: Any) -> Any:
         return operator(*args, **kwargs)
 
 # %% ../../nbs/gpu/kernels.ipynb #36ef00bf
+_registering = threading.Lock()
+
+
 @cache
 def _autocast_kernels() -> list[Any]:
     "Register them, once. They last as long as these libraries do."
@@ -76,22 +81,26 @@ def _autocast_kernels() -> list[Any]:
 def autocasting(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     "Call a function on tensors that are on the GPU: under CUDA's autocast if that is on, and never the CPU's."
     if is_on := torch.is_autocast_enabled("cuda"):
-        _autocast_kernels()
+        with _registering:
+            _autocast_kernels()
     with spare_kernels(is_on):
         return func(*args, **kwargs)
 
 # %% ../../nbs/gpu/kernels.ipynb #5c5043c3
-def _attending(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if switches.math_sdp_enabled():
+def _with_math(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with nullcontext() if switches.math_sdp_enabled() else sdpa_kernel(SDPBackend.MATH):
         return attend(*args, **kwargs)
+
+
+def _attending(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     dtype = (args[0] if args else kwargs["query"]).dtype
     is_half = dtype.itemsize == 2 or (dtype is torch.float32 and torch.is_autocast_enabled("cuda"))
     has_mask = (args[3] if len(args) > 3 else kwargs.get("attn_mask")) is not None
     takes_half = switches.cudnn_sdp_enabled() or (switches.flash_sdp_enabled() and not has_mask)
-    if not ((is_half and takes_half) or (switches.mem_efficient_sdp_enabled() and dtype is not torch.float64)):
+    is_efficient = switches.mem_efficient_sdp_enabled() and dtype is not torch.float64
+    if not (switches.math_sdp_enabled() or is_efficient or (is_half and takes_half)):
         raise RuntimeError(f"No available kernel. Aborting execution. None that is enabled takes these {dtype} inputs")
-    with sdpa_kernel(SDPBackend.MATH):
-        return attend(*args, **kwargs)
+    return _with_math(attend, *args, **kwargs)
 
 # %% ../../nbs/gpu/kernels.ipynb #d3ccd685
 def _refuse_backward(_: Any) -> None:
@@ -108,7 +117,7 @@ def _recurring(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 # %% ../../nbs/gpu/kernels.ipynb #803b3228
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-_EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _converted(value: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
@@ -146,7 +155,9 @@ def _transforming(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 _FOURIER = [f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")]
 AS_ON_CUDA: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attending,
-    "histc": partial(_widened, dict.fromkeys(_EXACT[1:], torch.float64)),
+    "multi_head_attention_forward": _with_math,  # no mode hears the call of attention inside it
+    "histc": partial(_widened, dict.fromkeys(_INTEGERS, torch.float64)),
+    "stft": partial(_widened, {torch.float16: torch.float32}),
     "abs": partial(_widened, {torch.bool: torch.uint8}),
     "numpy": lambda numpy, *args, **kwargs: numpy(*args, **kwargs).copy(),  # `force=True` downloads
     **dict.fromkeys(_FOURIER, _transforming),

@@ -48,7 +48,7 @@ def _target(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return THE_HOST if name == "cpu" else second or "cuda"
     if name == "type":
         return second if type_name(second) else None
-    if name in ("to", "type_as") and not isinstance(second, torch.dtype):
+    if name in ("to", "type_as") and not isinstance(second, (torch.dtype, type)):  # torch takes `int` for a dtype
         return second
     return args[0] if name in ("new_tensor", "new", "copy_") and args else None
 
@@ -99,7 +99,8 @@ def destination(name: str, args: Sequence[Any], kwargs: dict[str, Any], move: Mo
     if not isinstance(move.target, Tensor):
         check_ordinal(move.target)
     if not isinstance(move.data, Tensor):
-        return place_here(move.is_to_gpu, is_pinned=pins)
+        pins_on_the_way = name == "tensor" and move.is_to_gpu
+        return place_here(move.is_to_gpu, is_pinned=pins and not pins_on_the_way)
     if move.crosses:
         return place_here(move.is_to_gpu, "moved", is_pinned=pins or not (move.is_to_gpu or move.is_blocking))
     return place_of(move.data) if move.is_to_gpu else place_here(False, is_pinned=pins)

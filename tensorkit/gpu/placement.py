@@ -98,8 +98,9 @@ def start_download(target: Tensor) -> None:
 
 def finish_downloads(until: float = math.inf) -> None:
     "The program has waited for all that it had started by that time."
-    for storage, (started, _) in list(IN_FLIGHT.items()):
-        if started <= until:
+    for reference in IN_FLIGHT.keyrefs():  # a copy, since another thread may be downloading
+        storage = reference()
+        if storage is not None and IN_FLIGHT.get(storage, (math.inf,))[0] <= until:
             IN_FLIGHT.pop(storage, None)
 
 

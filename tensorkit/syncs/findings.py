@@ -63,11 +63,9 @@ class RunningCall(DeviceCall):
 
     def op(self, name: str) -> str:
         "What to call a sync in the operator or node `name`."
-        is_gradients = self.name in ("cpu", "cuda") and "tensorkit.gpu.gradients.send_back" in torch_callers()
-        node, name = (
-            backward_node() if self.backward_from or is_gradients else None,
-            "to_copy" if is_gradients else name,
-        )
+        node = backward_node() if self.backward_from else None
+        if self.name in ("cpu", "cuda") and "tensorkit.gpu.gradients.send_back" in torch_callers():
+            node, name = backward_node(), "to_copy"  # as a real GPU names it
         if node is None:
             return self.name.strip("_")
         return node if name == node else f"{name} in {node}"

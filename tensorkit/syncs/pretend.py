@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from ..base.containers import tensors_in
 from ..base.features import PRETEND_GPU, SYNCS
-from ..base.frames import warn
+from ..base.frames import all_callers, warn
 from ..base.loaders import LoaderListener
 from ..base.patches import Patch, Switch, eager
 from ..base.scopes import backward_heard, block, open_scopes
@@ -86,7 +86,8 @@ def _submitting(submit: Callable[..., Any], pool: Any, job: Callable[..., Any], 
 
 
 def _starting(start: Callable[..., None], thread: threading.Thread) -> None:
-    thread.run = _on_the_device(thread.run)  # type: ignore[method-assign]
+    if "concurrent.futures.thread.submit" not in all_callers():  # a pool outlives the block, so only its jobs join
+        thread.run = _on_the_device(thread.run)  # type: ignore[method-assign]
     start(thread)
 
 

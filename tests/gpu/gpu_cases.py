@@ -114,6 +114,11 @@ RUNS = [
     "torch.cuda.memory_stats()['allocated_bytes.all.peak'] >= 0",
     "torch.distributions.Beta(x.abs().half(), x.abs().half()).sample().dtype is torch.float16",
     "cast(lambda: torch.cdist(a.half(), a.half())) is torch.float32",
+    "((x > 0).to(float) * x).is_cuda and x.to(int).is_cuda and h.to(dtype=bool).is_cpu",
+    "torch.tensor([1.0], device='cuda', pin_memory=True).is_cuda",
+    "layer = nn.TransformerEncoderLayer(8, 1).cuda(); batch = a.repeat(1, 2)[None];"
+    " sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(layer)(batch).is_cuda",
+    "IgnoresHostInput.apply(x.requires_grad_(), h).sum().backward(); x.grad.is_cuda",
     "x.numpy(force=True).tolist() == x.tolist() == x.cpu().numpy().tolist()",
     "x.cuda() is x and x.to('cuda:0') is x and h.cpu() is h and x.cpu().add_(1)[0] != x[0].item()",
     "copy.deepcopy(x).is_cuda and pickle.loads(pickle.dumps(x)).is_cuda and copy.copy(x).is_cuda",
@@ -186,6 +191,11 @@ class MixesInBackward(torch.autograd.Function):
 class GivesHostGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: torch.ones(4))
+
+
+class IgnoresHostInput(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, constant: x.clone())
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient))
 
 
 def saved(tensor, map_location=None):

@@ -5,6 +5,7 @@ import io
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -87,6 +88,13 @@ def test_no_patch_is_left_even_by_a_thread_that_lives_on():
     finish.set()
     thread.join()
     assert answers == [True, (False, "cpu")]
+
+
+def test_a_pool_that_was_first_used_in_the_block_is_plain_afterwards():
+    with ThreadPoolExecutor(1) as pool:
+        with pretend_gpu():
+            assert pool.submit(torch.ones(2).cuda).result().is_cuda
+        assert pool.submit(function_modes).result() == []
 
 
 def test_a_graph_that_outlives_the_block_still_runs():

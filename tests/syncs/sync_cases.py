@@ -362,6 +362,7 @@ CASES = VALUES + SHAPES + SPARSE + ERROR_CODES + BACKWARD + COPIES + CROSSINGS +
 NO_SYNC = {
     "torch.equal(x, x), torch.equal(x, x[:]), torch.equal(x, x[:2]), torch.equal(x, a)": "",
     "x.nanmedian(), gradient(w.nanmedian(), w), gradient(w.max(), w), gradient(wa.logdet(), wa)": "",
+    "host.to(int), x.to(float)": "",
     "gradient(y, w)": "y = w[[0, 2]]",
     "gradient(y, wa)": "y = wa[:, [0, 2]]",
     "gradient(z, w)": "z = x.clone(); z[[0, 2]] = w[:2]",

@@ -347,6 +347,8 @@ def _why_inconclusive(experiment: Experiment) -> str | None:
     "Why finding no leak would say little."
     if (leak := experiment.unsettled) is not None:
         return f"{leak}, which could not be told from rounding"
+    if experiment.allowed.all() and experiment.positions:  # an input with no padding has none, and is then lengthened
+        return "expect forbids no pair of positions; probe two or more positions, with a rule that forbids some pair"
     if experiment.untried:
         where = "" if experiment.disturber.safe is None else "; more values are safe to try on the CPU"
         return f"no other value for input {min(experiment.untried)} gave a comparable output{where}"

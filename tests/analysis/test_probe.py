@@ -417,3 +417,13 @@ def test_any_accelerators_generator_is_put_back(device):
 
     assert probe(noisy, torch.randn(4).to(device), dim=0, expect="independent").verdict == "not_observed"
     assert module.get_rng_state().equal(state)
+
+
+def test_a_probe_that_forbids_nothing_is_no_all_clear():
+    norm, x = nn.BatchNorm1d(4), torch.randn(2, 4, 6)
+    assert probe(norm, x, dim=0, expect="independent").verdict == "violated"
+    for given, expect in [(x[:1], "independent"), (x[:1], "causal"), (x, torch.ones(2, 2, dtype=torch.bool))]:
+        r = probe(norm, given, dim=0, expect=expect)
+        assert r.verdict == "inconclusive" and "forbids no pair" in r.reason and r.matrix.all()
+    no_padding = torch.ones(2, 4, dtype=torch.bool)
+    assert probe(torch.tanh, x, dim=1, expect="padding", mask=no_padding).verdict == "not_observed"

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ..base.containers import sent_to
+from ..base.frames import warn
 from ..base.torch_internals import in_dual_level, in_transform, overrides_off
 from .casts import BLOCK, Cast, Filled, cast_tensor, fill, fill_array
 from .dtypes import Array, allocate, allocate_tensor, check_size, limits, wrap
@@ -289,6 +290,11 @@ def _cast_for(own: torch.dtype, request: Request, subject: str = "") -> Cast:
 def fill_plan(plan: Plan) -> Filled:
     cast, multiple = _cast_for(plan.own_dtype, plan.request, plan.place.subject), plan.request.pad_multiple
     sizes = plan.shape.sizes if multiple == 1 else plan.shape.rounded(multiple)
+    if len(sizes) > 3 and not plan.shape.ragged and sizes != plan.shape.sizes:  # each sample may be an image
+        warn(
+            f"every sample of {plan.place.subject} has the shape {plan.shape.sizes[1:]}, so pad_multiple made it"
+            f" {sizes[1:]}. If that first axis holds channels, resize the images to a multiple and drop pad_multiple"
+        )
     return Filled(_as_tensor(_plan_values(plan, cast, sizes), cast), True, bool(plan.devices))
 
 # %% ../../nbs/construct/fill.ipynb #3d21fd57

@@ -52,6 +52,7 @@ def test_the_peers_agree_under_the_new_keywords(seed):
     assert all(kept is sample["extra"] for kept, sample in zip(batch["extra"], samples, strict=True))
 
 
+@pytest.mark.filterwarnings("ignore:every sample of")
 @pytest.mark.parametrize("seed", range(40))
 def test_blocks_on_any_axes_keep_values_graphs_and_labels(seed):
     rng = random.Random(seed)
@@ -143,6 +144,18 @@ def test_a_block_column_is_rounded_up_too():
     for column in (torch.ones(2, 3), np.ones((2, 3)), [[1] * 3] * 2):
         batch = collate({"ids": column, "y": np.ones(2)}, pad=0, pad_multiple=4, pad_side="left")
         assert batch["ids"].tolist() == [[0, 1, 1, 1]] * 2 and batch["y"].shape == (2,)
+
+
+def test_rounding_up_what_may_be_channels_warns():
+    batched = partial(collate, pad=0, pad_multiple=8)
+    with pytest.warns(
+        UserWarning, match=r"field 'image' has the shape \(3, 5, 6\), so pad_multiple made it \(8, 5, 6\)"
+    ):
+        batched([{"image": torch.ones(3, 5, 6)}])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert batched([torch.ones(3, 5, 6), torch.ones(3, 4, 4)]).shape == (2, 3, 8, 8)
+        assert batched([torch.ones(5, 6)]).shape == (1, 8, 6)
 
 
 def test_a_position_means_the_top_level():

@@ -218,9 +218,8 @@ class Overlay(Scratch):
 
     def keep_as_start(self) -> None:
         super().keep_as_start()
-        self.files.rename(
-            tempfile.mkdtemp(dir=self.folder)
-        )  # this process's view stands on them, so no reset may remove them
+        # This process's view stands on the stand-ins, so no reset may remove them.
+        self.files.rename(tempfile.mkdtemp(dir=self.folder))
         self.files.mkdir()
 
     def hook(self) -> tuple[Any, ...]:

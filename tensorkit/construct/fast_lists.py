@@ -221,15 +221,8 @@ def _stack_tensors(rows: Sequence[Any], shape: tuple[int, ...], first: Tensor, r
     return stacked if dtype in (None, first.dtype) else cast_tensor(stacked, Cast(dtype or first.dtype), request.device)
 
 # %% ../../nbs/construct/fast_lists.ipynb #32320a09
-_UNUSUAL = (
-    Irregular,
-    LossyCast,
-    struct.error,
-    OverflowError,
-    TypeError,
-    ValueError,
-    RuntimeError,
-)  # what odd items raise
+# What odd items raise.
+_UNUSUAL = (Irregular, LossyCast, struct.error, OverflowError, TypeError, ValueError, RuntimeError)
 
 
 def fill_regular(data: Any, request: Request) -> Filled | None:

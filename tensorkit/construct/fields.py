@@ -153,12 +153,12 @@ class ByField:
             self.values = {"": check(given)}
         self.names = {""}  # all that would have matched some field
 
-    def for_field(self, path: Path, otherwise: Any = None) -> Any:
+    def for_field(self, path: Path) -> Any:
         self.names.update(names := _names_for(path))
         for name in names:
             if name in self.values:
                 return self.values[name]
-        return otherwise
+        return None
 
     def names_within_entry(self, path: Path) -> tuple[str, ...]:
         "The names of the field at `path` and of the structures above it, up to that of its entry."

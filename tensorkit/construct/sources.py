@@ -277,14 +277,7 @@ def as_table(data: Any) -> Frame | None:
     return Frame(len(data), names, {at: FrameColumn(names[at], column, convert) for at, column in enumerate(columns)})
 
 # %% ../../nbs/construct/sources.ipynb #76566fb3
-_ROW_NUMBERS = (
-    "integer",
-    "floating",
-    "mixed-integer-float",
-    "date",
-    "time",
-    "period",
-)  # pandas' words
+_ROW_NUMBERS = ("integer", "floating", "mixed-integer-float", "date", "time", "period")  # pandas' words
 
 
 def _names_in(index: Any) -> list[Any]:

@@ -83,7 +83,7 @@ def held_outside(prefix: str, module: nn.Module, met: set[int]) -> Iterator[tupl
     for name, part in module.named_modules(prefix=prefix):
         plain = {key: value for key, value in vars(part).items() if key not in _MODULE_ATTRIBUTES}
         for path, leaf in leaves(plain):
-            is_hidden = len(path) == 1 and isinstance(leaf, (nn.Module, nn.Parameter))  # which takes an effort
+            is_hidden = len(path) == 1 and isinstance(leaf, (nn.Module, nn.Parameter))  # hidden on purpose
             if isinstance(leaf, (nn.Module, Tensor)) and not is_hidden and id(leaf) not in met:
                 text = _dotted(name, *path).removeprefix(".")
                 yield text, leaf

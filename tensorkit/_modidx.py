@@ -2843,6 +2843,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                               'tensorkit/leaks/script_audit.py'),
                                               'tensorkit.leaks.script_audit._keys_of': ( 'leaks/script_audit.html#_keys_of',
                                                                                          'tensorkit/leaks/script_audit.py'),
+                                              'tensorkit.leaks.script_audit._last_line': ( 'leaks/script_audit.html#_last_line',
+                                                                                           'tensorkit/leaks/script_audit.py'),
                                               'tensorkit.leaks.script_audit._lines_of': ( 'leaks/script_audit.html#_lines_of',
                                                                                           'tensorkit/leaks/script_audit.py'),
                                               'tensorkit.leaks.script_audit._note_repeats': ( 'leaks/script_audit.html#_note_repeats',

@@ -237,9 +237,7 @@ class Trial(NamedTuple):
     way: str
     columns: Collection[int] | None = None  # all, if None
     keeps_flags: bool = False
-    after: Any = (
-        None  # the key of a sighting: the rows are changed once its statement has run, and not as they are read
-    )
+    after: Any = None  # a sighting's key: the rows are changed after its statement, and not as they are read
 
 
 def changes_for(trial: Trial, profiles: Sequence[Profile], rows: Array, first: int = 0) -> dict[int, Change]:

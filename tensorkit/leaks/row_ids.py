@@ -158,11 +158,8 @@ def shared_columns(new: Array, old: Array, names: Names = None, old_names: Names
         shares = [np.isin(keys, option).mean() for option in options]
         if shares and max(shares) >= needed:
             best = int(np.argmax(shares))
-            mine, theirs, needed = (
-                [*mine, column],
-                [*theirs, partners[best]],
-                max(needed, STILL_MATCHING * shares[best]),
-            )
+            mine, theirs = [*mine, column], [*theirs, partners[best]]
+            needed = max(needed, STILL_MATCHING * shares[best])
             old = old[np.isin(options[best], keys)]  # no other row can match from here on
         elif names is None and not mine and column == telling[:3][-1]:
             break

@@ -208,6 +208,10 @@ def _path(key: Key, name: str) -> str:
     "How a report names one value of an event."
     return _event_name(key, name) + "".join(f" via {Line(*line).where}" for line in key[0][1:])
 
+
+def _last_line(traceback: str) -> str:
+    return traceback.strip().rpartition("\n")[2][:LONGEST_ERROR]
+
 # %% ../../nbs/leaks/script_audit.ipynb #8865937b
 class ScriptTrials(Trials):
     "Runs of a script, for one held-out set."
@@ -247,7 +251,7 @@ class ScriptTrials(Trials):
             return None
         fits = [*record.fits, *(scoring.fit for scoring in record.scorings if scoring.key in self.wanted)]
         ancestors = [fit.ancestors for fit in fits if fit.key in self.wanted or fit.key[1] == "train"]
-        error = record.error and record.error.strip().rpartition("\n")[2][:LONGEST_ERROR]
+        error = record.error and _last_line(record.error)
         sightings = (record.sightings or Sightings()) if follows else None
         return TrialRun(self.result(record), error, sightings, reduce(operator.or_, ancestors, 0))
 
@@ -318,9 +322,7 @@ def _unmoved_fit(trials: ScriptTrials, first: RunRecord) -> str | None:
         if not (left := [path for path in left if path not in trials.differences(run)]):
             return None
     if run.error:
-        return (
-            f"the script raised when training rows were changed ({run.error.strip().splitlines()[-1][:LONGEST_ERROR]})"
-        )
+        return f"the script raised when training rows were changed ({_last_line(run.error)})"
     return f"changing the training rows does not change {left[0]}{_stale_hint(first)}"
 
 

@@ -434,11 +434,8 @@ class ScriptWatch(ExitStack):
         record = RunRecord(values, log.fits, log.scorings, sources.origins, job.splits, self.sightings, log.test_parts)
         # Rows that are read only after the last fit cannot have reached it.
         record.has_changed = sources.has_changed or not sources.has_met_held
-        record.has_arrived, record.inputs, record.old_files = (
-            self.has_arrived,
-            self.inputs.hashes,
-            self.old_files.names(),
-        )
+        record.has_arrived, record.inputs = self.has_arrived, self.inputs.hashes
+        record.old_files = self.old_files.names()
         record.idle_ways = sources.idle if self.has_arrived and sources.has_met_held else set()
         return record
 

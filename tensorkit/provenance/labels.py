@@ -179,11 +179,11 @@ def as_labels(labels: object) -> Labels:
 _MOST_SHOWN = 10  # about one line of a report
 
 
-def show_labels(labels: Labels, most: int = _MOST_SHOWN) -> str:
+def show_labels(labels: Labels) -> str:
     "Labels as a set literal."
     names = sorted(map(repr, labels))
-    if len(names) > most:
-        names[most:] = [f"... {len(names) - most} more"]
+    if len(names) > _MOST_SHOWN:
+        names[_MOST_SHOWN:] = [f"... {len(names) - _MOST_SHOWN} more"]
     return "{" + ", ".join(names) + "}"
 
 # %% ../../nbs/provenance/labels.ipynb #25fb67b1

@@ -136,9 +136,8 @@ def updated_route(route: Route, looked_at: int, writes: Writes, keeps_old: bool 
     return join(route, writes.route)
 
 # %% ../../nbs/provenance/tags.ipynb #03ab9957
-Tag = tuple[
-    Labels, int, Step | None
-]  # a plain tuple, since every op makes one and a named tuple takes ten times as long
+# A plain tuple, since every op makes one and a named tuple takes ten times as long.
+Tag = tuple[Labels, int, Step | None]
 NEVER_LOOKED = -1  # earlier than any time on the clock
 
 

@@ -290,10 +290,8 @@ def _why_unknown(
 ) -> tuple[list[str], Escapes]:
     "The reasons not to call it clean, and the escapes among them."
     wanted = asked | {ANY_LABEL, *map(as_doubt, (*asked, ANY_LABEL, *map(any_value, columns_in(asked))))}
-    entries, saved = (
-        _with_any_of(wanted, escapes_that_count(facts, chosen)),
-        _with_any_of(wanted, (e for each in facts for e in each.saved)),
-    )
+    entries = _with_any_of(wanted, escapes_that_count(facts, chosen))
+    saved = _with_any_of(wanted, (entry for each in facts for entry in each.saved))
     others = []
     if any(wanted & each.held for each in facts):
         others.append(

@@ -48,11 +48,8 @@ class NumberSet:
         if self.waiting:
             numbers = np.sort(np.concatenate([self.merged, *self.waiting]))
             numbers = np.append(numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]])
-            self.merged, self.waiting, self.count = (
-                _arrays.setdefault(hashlib.sha256(numbers.data).digest(), numbers),
-                [],
-                0,
-            )
+            self.merged = _arrays.setdefault(hashlib.sha256(numbers.data).digest(), numbers)
+            self.waiting, self.count = [], 0
         return self.merged
 
 

@@ -169,6 +169,7 @@ def track_hugging_face(trainer: Any, train: Labels, evaluation: Labels, by: Sequ
     wrap(trainer, "evaluation_loop", partial(_scoring, run))
     for name in ("train", "evaluate", "predict"):
         wrap(trainer, name, partial(in_scope, run, name == "train"))
+        wrap(trainer, name, partial(_starting, run, name == "train"))
     for name in ("training_step", "prediction_step"):
         wrap(trainer, name, partial(_stepping, run, name == "training_step"))
     for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader") if by else ():
@@ -177,8 +178,6 @@ def track_hugging_face(trainer: Any, train: Labels, evaluation: Labels, by: Sequ
         wrap(trainer, name, partial(_loader_for_user, run))
     for name in LOAD_WEIGHTS:
         wrap(trainer, name, partial(_loading, run))
-    for name in ("train", "evaluate", "predict"):
-        wrap(trainer, name, partial(_starting, run, name == "train"))
     wrap(trainer, "call_model_init", partial(_making_model, run))
     pending: list[Any] = []  # the folders that `save_model` is writing
     if hasattr(trainer.callback_handler, "on_push_begin"):  # older versions lack it

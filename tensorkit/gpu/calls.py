@@ -66,8 +66,8 @@ def admit_call(call: DeviceCall, invocation: Invocation, move: Move | None) -> N
 # %% ../../nbs/gpu/calls.ipynb #f0e036c7
 def _as_on_cuda(call: DeviceCall, func: Any) -> Any:
     "`func`, or what stands for it where its operands are on the GPU."
-    is_special = call.name in AS_ON_CUDA or call.name in ("__repr__", "__format__") or any_autocast()
-    if not (is_special and is_believed() and any(map(is_on_gpu, call.operands))):
+    is_special = call.name in AS_ON_CUDA or call.name in ("__repr__", "__format__")
+    if not (is_believed() and (is_special or any_autocast()) and any(map(is_on_gpu, call.operands))):
         return func
     if call.name in ("__repr__", "__format__"):
         return lambda *args, **kwargs: with_device(func(*args, **kwargs))
@@ -118,7 +118,7 @@ _KEYWORDS = {"device", "pin_memory", "generator"}
 
 def is_ordinary(name: str, kwargs: dict[str, Any]) -> bool:
     is_unusual = name in _NOT_ORDINARY or (kwargs and not _KEYWORDS.isdisjoint(kwargs))
-    return not (is_unusual or any_autocast() or get_worker_info())
+    return not (is_unusual or (is_believed() and (any_autocast() or get_worker_info())))
 
 # %% ../../nbs/gpu/calls.ipynb #fcf37e34
 def admit_gradients(roots: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

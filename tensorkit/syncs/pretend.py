@@ -10,7 +10,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,9 +45,11 @@ _DEBUG_LEVELS = {"default": 0, "warn": 1, "error": 2, 0: 0, 1: 1, 2: 2}
 class _DeviceScope(SyncScope):
     "The device's own scope. A sync finishes all downloads, and is what `torch.cuda.set_sync_debug_mode` is about."
 
-    def __init__(self) -> None:
+    debug_level = 0
+
+    def __init__(self, switches: list[Switch]) -> None:
         super().__init__((), lambda finding, count: None, mode_class=SyncMode)
-        self.residency.is_certain, self.residency.presumes, self.debug_level = True, False, 0
+        self.residency.is_certain, self.residency.presumes, self.switches = True, False, switches
 
     def is_idle(self) -> bool:
         return not (IN_FLIGHT or self.debug_level)
@@ -62,20 +64,21 @@ class _DeviceScope(SyncScope):
                 raise running.error
             warn(message)
 
-    def set_debug_level(self, original: Any, debug_mode: int | str) -> None:
-        if debug_mode not in _DEBUG_LEVELS:
-            raise RuntimeError("invalid value of debug_mode, expected one of `default`, `warn`, `error`")
-        self.debug_level = _DEBUG_LEVELS[debug_mode]
 
-
-_device_scope = _DeviceScope()
+def _set_debug_level(original: Any, debug_mode: int | str) -> None:
+    if debug_mode not in _DEBUG_LEVELS:
+        raise RuntimeError("invalid value of debug_mode, expected one of `default`, `warn`, `error`")
+    _DeviceScope.debug_level = _DEBUG_LEVELS[debug_mode]
 
 # %% ../../nbs/syncs/pretend.ipynb #33ae8bd7
-# A mode belongs to a thread. Another thread joins the device's scope alone, since a job that waits does not hold up
-# the thread that feeds the GPU. It holds no patch, so it keeps nothing on when the last block has closed.
+# A mode belongs to a thread. Another thread gets the device and no finder, since a job that waits does not hold up
+# the thread that feeds the GPU. It holds no patch, so it keeps none on when the last block has closed.
+_guest = _DeviceScope([])
+
+
 def _on_the_device(job: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _device_scope:
+        with _guest:
             return job(*args, **kwargs)
 
     return run if open_scopes(SyncMode) else job
@@ -117,8 +120,8 @@ _threads_and_hooks = Patch(
     {
         "threading.Thread.start": _starting,
         PUSH_SAVING_HOOKS: lambda push, pack, unpack: push(_with_mode_on(pack), _with_mode_on(unpack)),
-        "torch.cuda.set_sync_debug_mode": _device_scope.set_debug_level,
-        "torch.cuda.get_sync_debug_mode": lambda _: _device_scope.debug_level,
+        "torch.cuda.set_sync_debug_mode": _set_debug_level,
+        "torch.cuda.get_sync_debug_mode": lambda _: _DeviceScope.debug_level,
     },
     feature=PRETEND_GPU,
 )
@@ -162,23 +165,18 @@ def _fresh_device() -> Iterator[None]:
     finally:
         os.environ.pop("USE_HUB_KERNELS", None)
         os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
-        _device_scope.debug_level = 0
+        _DeviceScope.debug_level = 0
         finish_downloads()
 
 
-@contextmanager
-def device_open(is_believed: bool) -> Iterator[None]:
-    "A block with the patches that a sync scope needs on this machine, and the pretend GPU if it is to be believed."
-    SYNCS.check()
-    needed: list[Any] = [eager]  # first, so that the compiler is imported undeceived
-    needed += [backward_heard, waits_heard, _subclasses_built]
-    if not has_cuda():
-        needed += [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
-        needed += [gpu_believed, gradients_checked, _threads_and_hooks, _device_scope] if is_believed else []
-    with ExitStack() as stack:
-        for each in needed:
-            stack.enter_context(each)
-        yield
+_ALWAYS: list[Switch] = [eager, backward_heard, waits_heard, _subclasses_built]  # the compiler is imported first
+_WITHOUT_CUDA: list[Switch] = [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
+_believing = _DeviceScope([*_ALWAYS, *_WITHOUT_CUDA, gpu_believed, gradients_checked, _threads_and_hooks])
+
+
+def finder_switches() -> list[Switch]:
+    "What a sync scope needs on this machine."
+    return _ALWAYS + ([] if has_cuda() else _WITHOUT_CUDA)
 
 # %% ../../nbs/syncs/pretend.ipynb #685328a2
 @block
@@ -198,8 +196,6 @@ def pretend_gpu() -> Iterator[None]:  # A context manager, or a decorator
             model = torch.nn.Linear(2, 1).cuda()
             assert model(torch.ones(2, device="cuda")).is_cuda
     """
-    if has_cuda():
+    SYNCS.check()
+    with nullcontext() if has_cuda() else _believing:
         yield
-    else:
-        with device_open(is_believed=True):
-            yield

@@ -7,19 +7,20 @@ __all__ = ['find_syncs', 'Sync', 'SyncError', 'forbid_syncs', 'allow_syncs']
 
 # %% ../../nbs/syncs/scopes.ipynb #29500d5e
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
+from ..base.features import SYNCS
 from ..base.frames import Line
 from ..base.reports import Table
 from ..base.scopes import block, paused
 from ..gpu.fake_cuda import has_cuda
 from ..gpu.placement import is_on_gpu, place_here, put
+from . import pretend
 from .findings import Finding, Origin, SyncScope, forget_sync_warnings
 from .modes import SyncMode
-from .pretend import device_open
 from .sides import declared_tensors
 
 # %% ../../nbs/syncs/scopes.ipynb #d17c9023
@@ -32,14 +33,18 @@ def sync_scope(
     pretend_gpu: bool = False,
 ) -> Iterator[None]:
     "A block with a `SyncScope` open, on the device that this machine needs."
+    SYNCS.check()
     believes = pretend_gpu and not has_cuda()
     for tensor in declared_tensors(on_gpu) if believes else ():
         if not is_on_gpu(tensor):
             put(tensor, place_here(True, "declared"))
     if torch.cuda.is_initialized():
         forget_sync_warnings()
-    with device_open(believes), SyncScope(on_gpu, report, allow, strict, SyncMode):
-        yield
+    with pretend.pretend_gpu() if believes else nullcontext():
+        scope = SyncScope(on_gpu, report, allow, strict, SyncMode)
+        scope.switches += pretend.finder_switches()
+        with scope:
+            yield
 
 # %% ../../nbs/syncs/scopes.ipynb #b5a7e89e
 @block

@@ -36,7 +36,7 @@ class Data(lightning.LightningDataModule):
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        torch.manual_seed(0)
+        torch.manual_seed(2718)  # its own: a model inherits from any record nearby that has its very weights
         self.net = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
 
     def predict_step(self, batch):

@@ -64,6 +64,7 @@ def cells_of(page):
 REFERENCE = sorted({getattr(tensorkit, name).__module__ for name in tensorkit.__all__ if name != "EscapeError"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", REFERENCE)
 def test_the_code_that_a_reference_page_shows_runs_without_what_it_hides(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -232,6 +232,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
 def test_results_that_pickle_unstably_and_one_estimator_that_is_fitted_again(model):
     numbers = make_pipeline(SimpleImputer(), StandardScaler())

@@ -144,7 +144,8 @@ STALE = {
 }
 
 
-@pytest.mark.parametrize("name", [name if name == "scaler.pkl" else pytest.param(name, marks=slow) for name in STALE])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STALE)
 def test_what_an_earlier_run_left_is_named(name, rows):
     x = rows[["a", "b", "c"]]
     Path("scaler.pkl").write_bytes(pickle.dumps(StandardScaler().fit(x)))

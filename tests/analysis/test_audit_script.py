@@ -357,6 +357,7 @@ def test_columns_and_a_server_that_cannot_fork(monkeypatch):
     assert audit_script("script.py").first_line.lineno == 4
 
 
+@pytest.mark.slow
 def test_a_notebook_leaves_every_file_as_it_was(tmp_path, monkeypatch):
     cells = [
         "%matplotlib inline\n!touch from_the_shell\nimport os, shutil, sqlite3, matplotlib.pyplot as plt\n" + IMPORTS,

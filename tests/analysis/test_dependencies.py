@@ -449,6 +449,7 @@ def strays(model, x=None):
     return [name.partition(" at ")[0] for name in dependencies(model, x).unregistered]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

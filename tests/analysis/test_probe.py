@@ -119,6 +119,7 @@ def test_faults_are_caught_with_a_witness(name, tokens):
         assert (moved & ~r.allowed[:, position]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", TWINS)
 def test_correct_twins_raise_no_alarm(name, dtype):

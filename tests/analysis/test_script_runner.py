@@ -43,6 +43,7 @@ def command(*args, **variables):
     return subprocess.run(line, capture_output=True, text=True, env=os.environ | variables, timeout=120)
 
 
+@pytest.mark.slow
 def test_an_honest_notebook_that_needs_ipython():
     report = audit_script(
         notebook(

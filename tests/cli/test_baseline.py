@@ -52,6 +52,7 @@ def test_an_update_writes_the_real_file(project, monkeypatch, way):
     assert (project.folder / "outputs").exists() == (way == "in place")
 
 
+@pytest.mark.slow
 def test_a_new_line_in_the_same_function_fails_alone(project):
     store(project.baseline, ENTRY, ENTRY | {"line": "mended.item()"})
     before = project.baseline.read_bytes()
@@ -82,9 +83,9 @@ def test_a_sync_in_a_library_goes_by_the_users_line_that_led_there(project):
     assert done.returncode == 1 and "(from loop.py:15)" in done.stdout and "loop.py:14" not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("change", "status"),
-    [(("print(loss.item())", "print(loss.item()); 1 / 0"), 2), pytest.param(("while True", "if True"), 3, marks=slow)],
+    ("change", "status"), [(("print(loss.item())", "print(loss.item()); 1 / 0"), 2), (("while True", "if True"), 3)]
 )
 def test_a_run_that_fails_or_is_unknown_leaves_the_baseline_alone(project, change, status):
     store(project.baseline, ENTRY)
@@ -94,7 +95,8 @@ def test_a_run_that_fails_or_is_unknown_leaves_the_baseline_alone(project, chang
     assert (done.returncode, project.baseline.read_bytes()) == (status, before) and "was not written" in done.stderr
 
 
-@pytest.mark.parametrize("options", [CHECK, pytest.param(UPDATE, marks=slow)], ids=["check", "update"])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [CHECK, UPDATE], ids=["check", "update"])
 def test_a_script_that_ends_its_process_does_not_pass(project, options):
     store(project.baseline, ENTRY)
     done = project("syncs", *options[2:], "train.py", script="import os\nos._exit(0)")

@@ -56,6 +56,7 @@ def test_a_mistake_gets_one_line(args, cause, capsys):
     assert status == 2 and cause in line
 
 
+@pytest.mark.slow
 def test_a_script_sees_what_it_would_under_python(command):
     (command.folder / "helper.py").write_text("SIZE = 3")
     script = """
@@ -73,6 +74,7 @@ def test_a_script_sees_what_it_would_under_python(command):
     assert done.report["loaders"][0]["batches"] == 3
 
 
+@pytest.mark.slow
 def test_a_failure_keeps_its_traceback_and_what_was_found(command):
     done = command("syncs", "train.py", script=LOOP + "for _ in range(2): train(train_set).item()\n1 / 0")
     assert done.returncode == 2 and "train.py:14  item  2" in done.stdout
@@ -148,9 +150,8 @@ TRACKED = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [name if at in (2, 6) else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(TRACKED)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", TRACKED)
 def test_track_is_never_falsely_clean_and_accuses_no_honest_script(command, case):
     ending, name, status = TRACKED[case]
     done = command("track", "--json", "--held-out", name, "train.py", script=LOOP + ending)

@@ -26,11 +26,8 @@ def reached(done):
     return {(row["model"], row["loader"], row["part"]) for row in done.report["reached"]}
 
 
-@pytest.mark.parametrize(
-    "script",
-    [PLAIN, *(pytest.param(path, marks=pytest.mark.slow) for path in (HUGGING_FACE, LIGHTNING))],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [PLAIN, HUGGING_FACE, LIGHTNING], ids=lambda path: path.stem)
 def test_syncs_names_the_marked_lines_and_no_others(command, script):
     done = command("syncs", "--json", script)
     assert done.returncode == 1, done.stderr
@@ -61,6 +58,7 @@ def test_an_honest_loop_is_clean_and_its_checkpoint_needs_no_tensorkit(command):
     assert "head.weight" in words and not any("tensorkit" in word for word in words)
 
 
+@pytest.mark.slow
 def test_a_forgotten_eval_is_named_at_its_line(command):
     done = command("track", "--held-out", "val_set", PLAIN, "--forget", "--epochs", "2", "--workers", "1")
     ((line, _),) = marked(PLAIN, "unevaluated")

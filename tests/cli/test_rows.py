@@ -207,6 +207,7 @@ x, y = torch.tensor(table).float(), torch.tensor(rng.integers(2, size=(900, 1)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_that_repeat_by_chance_are_no_copies(track, seed):
     ending = usual("TensorDataset(x[:720].clone(), y[:720])", "TensorDataset(x[720:].clone(), y[720:])")
@@ -316,9 +317,8 @@ def random_program(seed):
     return "\n".join([*lines, "print(result.item())"]), leak is not None
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(25), pytest.param(range(25, 325), marks=pytest.mark.slow)], ids=["few", "many"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(25), range(25, 325)], ids=["few", "many"])
 def test_random_programs(track, seeds):
     honest = []
     for seed in seeds:

@@ -50,7 +50,8 @@ def test_a_module_sees_what_it_would_under_python(command, package, name, option
     assert command("track", *options, *line).stdout.startswith(plain.stdout)
 
 
-@pytest.mark.parametrize("copies", ["0", pytest.param("1", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("copies", ["0", "1"])
 def test_syncs_names_the_real_file_of_a_module(command, package, monkeypatch, copies):
     monkeypatch.setenv("TENSORKIT_FORCE_COPY", copies)
     package("train.py", TRAIN)
@@ -116,7 +117,8 @@ def test_a_module_that_cannot_run_is_named(command, package, monkeypatch, capsys
     assert main([name, "-m", module]) == 2 and cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("keeps", [False, pytest.param(True, marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("keeps", [False, True])
 def test_track_follows_a_script_that_needs_a_gpu(command, package, keeps):
     package("train.py", TRAIN.replace(".to(device)", ".cuda()") + "torch.save(model.state_dict(), 'last.pt')")
     options = ["--pretend-gpu", "--held-out", "val_loader", *["--keep-files"] * keeps]

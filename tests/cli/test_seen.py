@@ -115,6 +115,7 @@ def test_a_record_that_is_named_after_a_file_covers_that_alone(tmp_path):
     assert [seen(tmp_path / "runs", text).verdict for text in ("id=7", "id=8")] == ["tainted", "clean"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["id=7", None])
 def test_one_record_is_held_at_a_time(text, tmp_path):
     def peak():

@@ -438,7 +438,8 @@ class Life:
         constrain(unconstrain(self.model, "*"), "b*", Interval(self.lower, self.upper), method=self.method)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed % 2 == 0)) for seed in range(20)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
 @no_warning
 def test_random_lives(seed):
     rng = random.Random(seed)

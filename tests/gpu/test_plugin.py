@@ -80,7 +80,7 @@ def run_pytest(wheel_site, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", [[], pytest.param(["-n", "2"], marks=pytest.mark.slow)], ids=["alone", "xdist"])
 def test_a_projects_cuda_tests_run(options, run_pytest):
     printed = run_pytest("-p", "tensorkit.pytest_gpu", *options)
     assert "1 failed, 12 passed, 4 skipped" in printed, printed

@@ -54,9 +54,8 @@ def hear_ctrl_c():
 ENDINGS = [(command, name) for command in ("audit", "syncs") for name in ("SIGKILL", "SIGTERM", "SIGINT")]
 
 
-@pytest.mark.parametrize(
-    ("command", "name"), [ENDINGS[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in ENDINGS[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "name"), ENDINGS)
 def test_a_signal_ends_everything(machine, start, command, name):
     before = machine.files()
     process, pids = start(command)

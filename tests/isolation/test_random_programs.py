@@ -11,7 +11,8 @@ def seen(done):
     return [json.loads(line[5:]) for line in done.stdout.splitlines() if line.startswith("seen ")]
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)], ids=len)
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(25), range(25, 400)], ids=len)
 @pytest.mark.parametrize("who", ["root", "user"])
 @pytest.mark.parametrize("mechanism", ["overlay", "copy"])
 def test_the_real_tree_is_unchanged_and_the_view_is_a_plain_runs(machine_with, mechanism, who, seeds):

@@ -47,6 +47,7 @@ def test_a_checkpoint_is_not_replaced(machine, command):
     assert "changes to 2 files (best.pt, last.pt) were discarded. To keep them, pass --keep-files." in done.stdout
 
 
+@pytest.mark.slow
 def test_nor_is_one_outside_the_working_folder(machine):
     best = machine.write("../models/best.pt", "good").resolve()
     machine.write("train.py", LOOP.format(each="last.pt", last=str(best)))
@@ -57,9 +58,8 @@ def test_nor_is_one_outside_the_working_folder(machine):
         assert done.returncode == 2 and f"stopped a write to a real file: '{best}'" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "line", [["syncs", "--keep-files"], pytest.param(["track", "--steps", "3", "--keep-files"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("line", [["syncs", "--keep-files"], ["track", "--steps", "3", "--keep-files"]])
 def test_files_are_kept_on_request(machine_with, line):
     machine = machine_with("copy")
     machine.write("train.py", LOOP.format(each="last.pt", last="best.pt"))
@@ -109,9 +109,8 @@ WRITERS = """
 """
 
 
-@pytest.mark.parametrize(
-    ("mechanism", "who"), [("overlay", "user"), ("copy", "me"), pytest.param("overlay", "root", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("mechanism", "who"), [("overlay", "user"), ("copy", "me"), ("overlay", "root")])
 def test_each_run_of_an_audit_starts_from_the_real_files_whatever_writes_them(machine_with, mechanism, who):
     machine = machine_with(mechanism, who)
     for name in ("parts/old.parquet", "rows.csv", "rows.h5", "copy.txt", "../home/.cache/project/features.csv"):
@@ -138,6 +137,7 @@ def test_two_audits_at_once(machine):
     assert machine.files() == before
 
 
+@pytest.mark.slow
 def test_a_script_finds_its_world_and_is_named_by_real_paths(machine):
     machine.write("../data/rows.csv", "1,2")
     machine.write("../home/.netrc", "secret")
@@ -198,6 +198,7 @@ os.mkdir("links"), os.symlink(file, "links/rows"), shutil.copytree("links", "aga
 """
 
 
+@pytest.mark.slow
 def test_on_the_copy_python_is_stopped_outside_it(machine_with):
     machine = machine_with("copy")
     rows = machine.write("../data/rows.csv", "real").resolve()
@@ -239,6 +240,7 @@ def test_downloads_are_shared_and_other_caches_are_not(machine):
         assert "datasets/new" in done.stdout and "hub/new" not in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give files away")
 def test_an_ordinary_user_writes_in_a_folder_of_a_group(machine_with):
     machine = machine_with("overlay", "user")

@@ -293,6 +293,7 @@ def test_other_subclasses_keep_their_behaviour(scope):
     assert type(clear_provenance(image)) is Image
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["import fastai.torch_core, tensorkit", "import tensorkit, fastai.torch_core"])
 def test_fastai_before_or_after(imports, run_python):
     printed = run_python(f"""

@@ -89,9 +89,10 @@ def train(build, form, backend, scope, label):
     return model, losses, counts
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.parametrize("form", ["module", "in place", "function", "step"])
-@pytest.mark.parametrize("build", [mlp, *(pytest.param(each, marks=pytest.mark.slow) for each in (transformer, gpt2))])
+@pytest.mark.parametrize("build", [mlp, transformer, gpt2])
 def test_training_under_each_form(build, form, backend):
     plain, expected, plain_counts = train(build, form, backend, contextlib.nullcontext, lambda x, _: x)
     for scope in (contextlib.nullcontext, tracking):
@@ -168,6 +169,7 @@ def test_a_compiled_write_after_an_escape_counts():
     assert t.check(model, "test", chosen=False).verdict == "unknown"
 
 
+@pytest.mark.slow
 @scopes
 def test_an_opaque_compiled_model_that_returns_its_loss(scope):
     model, batch, loss_of = gpt2()
@@ -200,6 +202,7 @@ def test_a_labelled_subclass_keeps_its_labels(scope):
     assert isinstance(result, Image) and labels(result) == labels(total) == {"a"}
 
 
+@pytest.mark.slow
 def test_a_model_that_was_compiled_before_any_label(run_python):
     printed = run_python("""
         import sys, torch, tensorkit

@@ -263,6 +263,7 @@ def by_state_dict(average, model):
         mine.copy_(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, tracking])
 @pytest.mark.parametrize("update", [AveragedModel.update_parameters, by_data, by_state_dict])
 def test_a_moving_average_is_labelled_before_anyone_looks(update, scope):

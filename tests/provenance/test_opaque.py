@@ -107,6 +107,7 @@ def op_by_op():
         yield
 
 
+@pytest.mark.slow
 @scopes
 @pytest.mark.parametrize("wrapped", ["nothing", "models", "functions"])
 def test_random_programs_lose_no_label(wrapped, scope):

@@ -219,6 +219,7 @@ class Logger:
         self.log.append({"loss": x.sum(), "step": len(self.log)})
 
 
+@pytest.mark.slow
 def test_a_growing_log_is_not_walked_again():
     logger, counts = Logger(), []
     for step in range(2001):
@@ -239,6 +240,7 @@ def test_an_old_entry_that_is_replaced_gets_its_label():
     assert "b" in labels(buffer[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, tracking])
 def test_ctrl_c_at_every_call_loses_nothing(scope):
     def attempt(moment):
@@ -333,6 +335,7 @@ def run_program(seed, wrap):
     return [tensor for tensor in (*results, total, *state, *gradients) if tensor is not None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, tracking])
 def test_random_programs_with_arguments_graphs_nesting_threads_and_interrupts(scope):
     for seed in range(24):

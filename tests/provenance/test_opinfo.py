@@ -131,7 +131,8 @@ def samples_of(op, count):
     return samples[:: max(1, -(-len(samples) // count))]
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [3, 40])
 @pytest.mark.parametrize("op", op_db, ids=lambda op: op.full_name)
 def test_operator(op, count):
     if op.full_name in EXCEPTIONS:

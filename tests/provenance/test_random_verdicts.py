@@ -141,8 +141,9 @@ def run(seed, shift, folder):
     return [value.tolist() for value in program.model.state_dict().values()], verdicts
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("programs", [PROGRAMS // 4, pytest.param(PROGRAMS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("programs", [PROGRAMS // 4, PROGRAMS])
 def test_weights_that_move_with_the_data_are_never_clean(programs, tmp_path):
     honest, dependent = [], []
     for seed in range(programs):

@@ -57,6 +57,7 @@ def check(op, count):
         pytest.skip("no sample runs on the CPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in OPS if op.name.startswith(TOUCHY)], ids=lambda op: op.formatted_name)
 def test_touchy_operators(op):
     check(op, 4)

@@ -72,10 +72,8 @@ SETTINGS = {
 }
 
 
-LONG = ("inductor", "compiled")
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LONG)) for n in SETTINGS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETTINGS)
 def test_settings_that_people_use(name, tmp_path):
     torch.compiler.reset()
     trainer, run = tracked_twin(lambda folder: new_trainer(folder, **SETTINGS[name]), tmp_path, by="id")
@@ -117,6 +115,7 @@ STEERING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEERING)
 def test_scores_that_could_steer(name, tmp_path):
     trainer, run = tracked_twin(lambda folder: new_trainer(folder, **STEERING[name]), tmp_path)

@@ -69,6 +69,7 @@ def test_weights_that_were_in_the_folder_before():
     assert [row.path for row in seen(Path("run"), "id=55").records] == ["run/final/pytorch_model.bin"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["resumed", "loaded", "kept", "copied"])
 @pytest.mark.parametrize(("first", "second"), [(None, "id"), ("id", None), ("id", "id")])
 def test_a_column_is_known_only_if_every_stage_had_it(first, second, how):

@@ -24,11 +24,12 @@ import torch
 from torch import nn
 
 from ..base.containers import tensors_in
+from ..base.fingerprints import are_among
 from ..base.frames import Line, is_users, users_lines
 from ..base.optional import is_instance
 from .compare import MethodCall, Snapshot, answers_of, method_call, settings_of
 from .row_ids import LARGEST_BATCH, Lineage, Rows, cell_keys, cells_of, distinct, row_count, tables_in
-from .tables import Array, are_among
+from .tables import Array
 from .tracing import ReturnHook, arguments_of
 
 # %% ../../nbs/leaks/fit_log.ipynb #24601e97

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .tables import Array, Change, Column, are_among, keys_of
+from ..base.fingerprints import are_among
+from .tables import Array, Change, Column, keys_of
 
 # %% ../../nbs/leaks/perturb.ipynb #4a5cb1c3
 TEXT_SAMPLE = 200  # enough to tell what kind of text a column holds, without a regex on every row

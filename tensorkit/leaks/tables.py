@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Array', 'Changes', 'Part', 'SAMPLE_ROWS', 'Column', 'Change', 'ArrayPart', 'PandasPart', 'PolarsPart',
-           'is_dense_tensor', 'as_part', 'Data', 'held_out_mask', 'keys_of', 'RowValues', 'contents_of', 'are_among',
+           'is_dense_tensor', 'as_part', 'Data', 'held_out_mask', 'keys_of', 'RowValues', 'contents_of',
            'repeated_rows', 'group_column', 'shared_groups']
 
 # %% ../../nbs/leaks/tables.ipynb #a694622b
@@ -19,7 +19,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.containers import leaves, map_leaves
-from ..base.fingerprints import LEAST_SHARE, fingerprint_rows, is_beyond_chance, repeat_chance, scrambled
+from tensorkit.base.fingerprints import (
+    LEAST_SHARE,
+    are_among,
+    fingerprint_rows,
+    is_beyond_chance,
+    repeat_chance,
+    scrambled,
+)
 from ..base.optional import is_instance
 from ..experiments.copies import copy_tensor
 
@@ -317,11 +324,6 @@ def contents_of(data: Data) -> RowValues:
         cells.append(scrambled(own[some]).astype(np.float64))
     wide = [column.values[some] for column in data.columns if column.values.ndim > 1 and column.values.size]
     return RowValues(keys, fingerprint_rows(list(zip(np.stack(cells, 1), *wide, strict=True)))[1])
-
-
-def are_among(keys: Array, others: Array) -> Array:
-    "True for each of `keys` that is in `others`, which is sorted."
-    return others[others.searchsorted(keys) % len(others)] == keys if len(others) else np.zeros(len(keys), bool)
 
 
 def repeated_rows(held: Array, trained: Array, sample: list[Array]) -> tuple[Array, str | None]:

@@ -22,7 +22,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from ..base.features import ROWS
-from ..base.fingerprints import LEAST_SHARE, Array, fingerprint_rows, is_beyond_chance, repeat_chance
+from ..base.fingerprints import LEAST_SHARE, Array, are_among, fingerprint_rows, is_beyond_chance, repeat_chance
 from ..base.loaders import Inbox, LoaderListener, Parcel, deliver
 from ..base.patches import Patch
 from ..base.torch_internals import FETCH, overrides_off
@@ -52,13 +52,6 @@ class NumberSet:
             self.waiting, self.count = [], 0
         return self.merged
 
-
-def _are_in(numbers: Array, known: Array) -> Array:
-    "Which of `numbers` are in the sorted array `known`."
-    if not len(known):
-        return np.zeros(len(numbers), bool)
-    return known[np.searchsorted(known, numbers) % len(known)] == numbers  # type: ignore[no-any-return]
-
 # %% ../../nbs/trainers/fetching.ipynb #eb2275c3
 _HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
 _SAMPLE_ROWS = 2048  # enough to tell how varied each column is
@@ -83,7 +76,7 @@ class RowSet:
 
     def fingerprints(self) -> Array:
         pairs = self.contents.pairs.sorted()
-        return pairs[_are_in(pairs >> _HALF, self.keys.sorted())] & _LOW
+        return pairs[are_among(pairs >> _HALF, self.keys.sorted())] & _LOW
 
 # %% ../../nbs/trainers/fetching.ipynb #e99b7be9
 class _Note(NamedTuple):
@@ -126,7 +119,7 @@ class _Noter:
             samples = [samples]
         has_keys = bool(calls) and calls[0][0] == 0 and len(calls[0][1]) == len(samples)
         keys = calls[0][1].astype(np.uint64) & _LOW if has_keys else NOTHING
-        new = np.flatnonzero(~_are_in(keys, self.known)) if has_keys else np.arange(len(samples))
+        new = np.flatnonzero(~are_among(keys, self.known)) if has_keys else np.arange(len(samples))
         if not len(new):
             return _Note(calls, files, keys)
         try:
@@ -285,15 +278,17 @@ _REMEDY = "Keep them out of the training data, and drop duplicates before you sp
 def shared_rows(trained: Sequence[RowSet], held: HeldOut) -> tuple[str, str] | None:
     "A verdict and its reason, if a model that was trained on these rows cannot be scored on the `held` ones."
     seen = held_out(trained)
-    if same := _are_in(held.places, seen.places).sum():
+    if same := are_among(held.places, seen.places).sum():
         return "tainted", f"{same:,} of its {held.total:,} rows were also fetched for training"
     if fault := held.fault or seen.fault:
         return "unknown", f"its rows could not be compared with the training rows ({fault})"
-    copies = int(_are_in(held.fingerprints, np.sort(seen.fingerprints)).sum())
+    copies = int(are_among(held.fingerprints, np.sort(seen.fingerprints)).sum())
     if copies > LEAST_SHARE * len(held.fingerprints):
         sample = max((rows.contents for rows in trained), key=lambda contents: contents.sampled).sample
         if is_beyond_chance(copies, len(held.fingerprints), repeat_chance(sample, len(seen.fingerprints))):
             return "unknown", f"{copies:,} of its {held.total:,} rows equal a training row, beyond chance. {_REMEDY}"
-    if (files := _are_in(held.files, seen.files).sum()) > max(1, LEAST_SHARE * len(held.files)):  # one may be an index
+    if (files := are_among(held.files, seen.files).sum()) > max(
+        1, LEAST_SHARE * len(held.files)
+    ):  # one may be an index
         return "unknown", f"{files:,} of its {len(held.files):,} files were also read for training. {_REMEDY}"
     return None

@@ -164,7 +164,7 @@ OUTSIDE = {module: source for module, source in MODULES.items() if module != "ba
 OURS = {name for source in OUTSIDE.values() for name in defined_names(ast.parse(source))}
 PYTHONS = {"_fields", "_make", "_replace", "_getframe", "_current_frames", "_exit", "_shutdown"}
 OF_OTHER_LIBRARIES = {"trainers.hugging_face": set(PRIVATE), "leaks.script_hooks": {"_backend"}}  # joblib's
-OPERATORS = " ".join(schema.name for schema in torch._C._jit_get_all_schemas())
+OPERATORS = " ".join(schema.name for schema in torch._C._jit_get_all_schemas()) + " aten::_grouped_mm"  # from 2.8
 
 
 def private_names(source):

@@ -150,6 +150,7 @@ def projections_of(owner: nn.Module) -> dict[str, "Projection"]:
     return found
 
 
+@never_compile
 def _clamp_all(module: nn.Module) -> None:
     with overrides_off():  # it is no write of the user's
         for owner in module.modules():

@@ -30,7 +30,14 @@ from tensorkit.base.torch_internals import (
     operator_modes,
     pin_batch,
 )
-from ..gpu.fake_cuda import cuda_answers, gpu_believed, has_cuda, has_own_accelerator, waits_heard
+from tensorkit.gpu.fake_cuda import (
+    compilers_refused,
+    cuda_answers,
+    gpu_believed,
+    has_cuda,
+    has_own_accelerator,
+    waits_heard,
+)
 from ..gpu.gradients import gradients_checked
 from ..gpu.moves import storages_moved
 from ..gpu.placement import IN_FLIGHT, finish_downloads
@@ -171,7 +178,9 @@ def _fresh_device() -> Iterator[None]:
 
 _ALWAYS: list[Switch] = [eager, backward_heard, waits_heard, _subclasses_built]  # the compiler is imported first
 _WITHOUT_CUDA: list[Switch] = [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
-_believing = _DeviceScope([*_ALWAYS, *_WITHOUT_CUDA, gpu_believed, gradients_checked, _threads_and_hooks])
+_believing = _DeviceScope(
+    [*_ALWAYS, *compilers_refused, *_WITHOUT_CUDA, gpu_believed, gradients_checked, _threads_and_hooks]
+)
 
 
 def finder_switches() -> list[Switch]:

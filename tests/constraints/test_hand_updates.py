@@ -95,7 +95,7 @@ def test_a_lent_tensor_is_left_alone(wrap):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_tracing_and_transforms_still_work():
     model = projected(nn.Sequential)
-    exported = torch.export.export(model, (X,)).module()
+    exported = torch.export.export(model, (X,), strict=False).module()
     for other in (torch.jit.script(model), torch.jit.trace(model, X), torch.fx.symbolic_trace(model), exported):
         assert other(X) == 0.5
     assert torch.func.grad(lambda x: model(x).sum())(X) == 0.5

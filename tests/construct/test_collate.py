@@ -66,7 +66,8 @@ def test_it_agrees_with_default_collate():
     for _ in range(400):
         make = random_maker(rng)
         samples = [make() for _ in range(rng.integers(1, 6))]
-        assert_same(collate(samples), default_collate(samples))
+        if torch.__version__ >= "2.7" or "np.True_" not in repr(samples).replace("False_", "True_"):  # 2.6's raises
+            assert_same(collate(samples), default_collate(samples))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

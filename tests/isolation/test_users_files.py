@@ -1,6 +1,7 @@
 """Scripts that save as people's do. `Machine.check` compares every file, the home folder's too, before and after."""
 
 import os
+import re
 import sqlite3
 import textwrap
 from contextlib import closing
@@ -44,7 +45,8 @@ def test_a_checkpoint_is_not_replaced(machine, command):
     machine.write("train.py", LOOP.format(each="last.pt", last="best.pt"))
     done = machine.check(*command, "train.py")
     assert "Traceback" not in done.stderr
-    assert "changes to 2 files (best.pt, last.pt) were discarded. To keep them, pass --keep-files." in done.stdout
+    # torch 2.6 also writes a module of its own as it is imported.
+    assert re.search(r"files \(best.pt, last.pt\b.*\) were discarded. To keep them, pass --keep-files", done.stdout)
 
 
 @pytest.mark.slow

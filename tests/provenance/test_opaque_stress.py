@@ -26,6 +26,7 @@ from tensorkit.base.torch_internals import function_modes, operator_modes
 PACKAGE = os.path.dirname(tensorkit.__file__)
 # No code can guard the first instruction of a clean-up, and Python swallows an error in the last two.
 UNGUARDED = ("__exit__", "set_function_modes", "<genexpr>", "forget")
+UNGUARDED += ("run",) * (torch.__version__ < "2.7")  # there it stands around `__exit__`
 
 
 def batch(label):

@@ -650,6 +650,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                   'tensorkit/base/torch_internals.py'),
                                                 'tensorkit.base.torch_internals.never_trace': ( 'base/torch_internals.html#never_trace',
                                                                                                 'tensorkit/base/torch_internals.py'),
+                                                'tensorkit.base.torch_internals.notes_on': ( 'base/torch_internals.html#notes_on',
+                                                                                             'tensorkit/base/torch_internals.py'),
                                                 'tensorkit.base.torch_internals.only_inline': ( 'base/torch_internals.html#only_inline',
                                                                                                 'tensorkit/base/torch_internals.py'),
                                                 'tensorkit.base.torch_internals.overrides_functions': ( 'base/torch_internals.html#overrides_functions',

@@ -19,9 +19,11 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped',
            'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
            'default_store', 'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
-           'with_lazy_bits', 'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function']
+           'with_lazy_bits', 'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function',
+           'notes_on']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
+import ctypes
 import importlib
 import math
 import sys
@@ -608,3 +610,13 @@ pin_batch = private("torch.utils.data._utils.pin_memory.pin_memory", SYNCS)
 def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     "What `APPLY_FUNCTION` does when it is not patched."
     return super(_FunctionBase, cls).apply(*args, **kwargs)
+
+# %% ../../nbs/base/torch_internals.ipynb #82b9db8f
+_LOSES_ATTRIBUTES = torch.__version__ < "2.10"
+
+
+def notes_on(storage: torch.UntypedStorage) -> dict[str, Any]:
+    "The attributes of `storage`, to write to."
+    if _LOSES_ATTRIBUTES:
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
+    return vars(storage)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..base.containers import storage_of
 from ..base.frames import Line, caller_line, is_installed, users_line, warn
+from ..base.torch_internals import notes_on
 
 # %% ../../nbs/gpu/placement.ipynb #0212ecae
 THE_GPU = torch.device("cuda", 0)
@@ -71,9 +72,8 @@ def is_on_gpu(tensor: Tensor) -> bool:
 
 def put(tensor: Tensor, place: Place) -> None:
     "Record the place of `tensor`, and so of all views of its memory."
-    storage: Any = storage_of(tensor)
-    if storage is not None:
-        storage.pretend_place = place
+    if (storage := storage_of(tensor)) is not None:
+        notes_on(storage)["pretend_place"] = place
 
 # %% ../../nbs/gpu/placement.ipynb #a75a02c3
 def joint_place(places: Sequence[Place]) -> Place:

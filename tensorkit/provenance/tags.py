@@ -25,6 +25,7 @@ from tensorkit.base.torch_internals import (
     IS_PARAMETER,
     in_transform,
     innermost,
+    notes_on,
     overrides_off,
     view_base,
 )
@@ -73,7 +74,7 @@ def record_for(tensor: Tensor) -> Writes:
     if writes is None:
         writes = Writes(seen_at=clock.now)
         if storage is not None:
-            writes = vars(storage).setdefault("tensorkit_writes", writes)
+            writes = notes_on(storage).setdefault("tensorkit_writes", writes)
     return writes
 
 # %% ../../nbs/provenance/tags.ipynb #414d1feb

@@ -179,7 +179,7 @@ def _fresh_device() -> Iterator[None]:
 _ALWAYS: list[Switch] = [eager, backward_heard, waits_heard, _subclasses_built]  # the compiler is imported first
 _WITHOUT_CUDA: list[Switch] = [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
 _believing = _DeviceScope(
-    [*_ALWAYS, *compilers_refused, *_WITHOUT_CUDA, gpu_believed, gradients_checked, _threads_and_hooks]
+    [*_ALWAYS, *_WITHOUT_CUDA, gpu_believed, *compilers_refused, gradients_checked, _threads_and_hooks]
 )
 
 

@@ -1,10 +1,12 @@
 """The pretend GPU as a whole: its scopes, threads, races and debug mode, and our three parts on it."""
 
 import copy
+import gc
 import io
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,6 +180,15 @@ def test_the_debug_mode_warns_once_of_each_sync_and_raises_before_it():
 def test_what_it_cannot_run_raises_one_error(code, gpu):
     with pytest.raises(NotImplementedError, match="needs a real GPU"):
         exec(code, {"torch": torch, "nn": nn, "x": torch.ones(1, 1, 2, 2, device="cuda")})
+
+
+def test_a_tensor_stays_on_the_gpu_after_it_has_been_saved_and_is_freed_in_the_end(gpu):
+    torch.save(x := torch.ones(2).cuda(), io.BytesIO())
+    gc.collect()
+    assert x.is_cuda
+    memory = weakref.ref(x.untyped_storage())
+    del x
+    assert memory() is None
 
 
 def test_a_saved_tensor_needs_map_location_outside():

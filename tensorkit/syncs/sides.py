@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.containers import contents, is_dense, parts_of, storage_of, tensors_in
 from ..base.frames import caller_line, calling_frames
-from ..base.torch_internals import overrides_off
+from ..base.torch_internals import notes_on, overrides_off
 from ..gpu.fake_cuda import has_own_accelerator, is_believed, type_name
 from ..gpu.moves import GPU_IN_DISGUISE, THE_HOST, Move, is_pretend
 from ..gpu.placement import is_on_gpu, place_of
@@ -143,6 +143,7 @@ class Residency:
         if storage is None:
             self._tensors[tensor] = mark
         else:
+            notes_on(storage)  # or older torch may forget the weak reference too
             self._storages[storage] = mark
 
     def follow_view(self, base: Tensor, views: Sequence[Tensor]) -> None:

@@ -404,7 +404,7 @@ def test_an_accelerator_is_given_only_safe_values(device, dim):
     for x, highest in ((table, sizes - 1), (table[:1], sizes - 1), (table.float(), sizes - 1), (torch.rand(6, 3), 1)):
         seen.clear()
         r = probe(lambda x: seen.append(x.cpu()) or x.flip(dim), x.to(device), dim=dim, expect="independent")
-        assert r.verdict == ("violated" if x.shape[dim] > 1 else "not_observed")
+        assert r.verdict == ("violated" if x.shape[dim] > 1 else "inconclusive")
         assert torch.stack(seen).min() >= 0 and (torch.stack(seen) <= highest).all()
 
 

@@ -603,7 +603,7 @@ def pass_spare_key() -> Any:
 
 # %% ../../nbs/base/torch_internals.ipynb #422dfc60
 _FunctionBase = private("torch.autograd.function._SingleLevelFunction", PRETEND_GPU)
-APPLY_FUNCTION = "torch.autograd.function._SingleLevelFunction.apply"
+APPLY_FUNCTION = f"torch.autograd.function.{'_SingleLevelFunction' if torch.__version__ < '2.14' else 'Function'}.apply"
 pin_batch = private("torch.utils.data._utils.pin_memory.pin_memory", SYNCS)
 
 

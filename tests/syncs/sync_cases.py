@@ -6,6 +6,8 @@ and are not counted. Where both versions end in an expression, the two values mu
 
 from typing import NamedTuple
 
+import torch
+
 DATA = """
 import copy, io, math
 import torch
@@ -327,8 +329,9 @@ INSIDE_TORCH = [
         "window = x.abs(); spectra = torch.stft(a, 4, window=window, return_complex=True)",
         left=1,
     ),
-    Case("torch.combinations(x)", "triu_indices", "x[torch.triu_indices(4, 4, 1, device='cuda').T]"),
 ]
+if torch.__version__ < "2.14":  # from then on it selects by no mask
+    INSIDE_TORCH += [Case("torch.combinations(x)", "triu_indices", "x[torch.triu_indices(4, 4, 1, device='cuda').T]")]
 TRAINED = "p, number = host.clone().requires_grad_(), host_number.clone().requires_grad_()\n"
 CROSSINGS = [
     Case("g = gradient(y, p)", "keep what is trained", "g = gradient(w * 2, w)", TRAINED + "y = p.cuda() * 2"),

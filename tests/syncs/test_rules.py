@@ -68,6 +68,7 @@ def test_each_rule_and_each_advice_has_a_case():
     remedies = {row.remedy for row in rows}
     assert len(remedies) == len(rows), "a rule is known by its remedy, so no two may share one"
     missing = remedies - {sync.remedy for case in CASES for sync in outcome(case.syncs, case.setup)[0]}
+    missing -= {"index with torch.triu_indices"} if torch.__version__ >= "2.14" else set()
     assert all("allow_syncs()" in remedy for remedy in missing), missing  # the next test follows those
 
 
@@ -94,7 +95,8 @@ def exists(name):
 
 def test_each_name_in_a_rule_is_one_of_torchs():
     unknown = {name for rule in RULES for name in rule.names.split() if not exists(name)}
-    assert unknown <= ({"aten._grouped_mm"} if torch.__version__ < "2.8" else set())
+    lacked = {"aten._grouped_mm": torch.__version__ < "2.8", "aten.cholesky": torch.__version__ >= "2.14"}
+    assert [name for name in unknown if not lacked.get(name)] == []
 
 
 def test_a_step_count_on_the_gpu_costs_syncs_for_each_parameter():

@@ -1356,6 +1356,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                           'tensorkit/constraints/projection.py'),
                                                   'tensorkit.constraints.projection._clamp_all': ( 'constraints/projection.html#_clamp_all',
                                                                                                    'tensorkit/constraints/projection.py'),
+                                                  'tensorkit.constraints.projection._clamped_first': ( 'constraints/projection.html#_clamped_first',
+                                                                                                       'tensorkit/constraints/projection.py'),
                                                   'tensorkit.constraints.projection._compiling': ( 'constraints/projection.html#_compiling',
                                                                                                    'tensorkit/constraints/projection.py'),
                                                   'tensorkit.constraints.projection._has_master_copy': ( 'constraints/projection.html#_has_master_copy',

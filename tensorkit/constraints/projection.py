@@ -12,7 +12,7 @@ import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, update_wrapper
 from typing import Any, TypeGuard
 
 import torch
@@ -192,10 +192,18 @@ def release_if_unprojected(module: nn.Module) -> None:
         clamp_before_use(module)
 
 
+def _clamped_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    clamp_before_use_v1(module)
+    return method(*args, **kwargs)
+
+
 def _compiling(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     compiled = compile(*args, **kwargs)
     if isinstance(compiled, nn.Module) and _has_projections(compiled):
         clamp_before_use(compiled)
+    owner = getattr(args[0], "__self__", None) if args else None  # `module.compile()` compiles a method
+    if isinstance(owner, nn.Module) and _has_projections(owner):
+        return update_wrapper(partial(_clamped_first, owner, compiled), compiled)
     return compiled
 
 

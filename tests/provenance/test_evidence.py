@@ -95,7 +95,7 @@ def test_dropped_labels_cost_nothing(at_once):
     with measuring() as memory:
         for start in range(0, 50_000, at_once):
             lasting + ones(set(range(start, start + at_once)))
-        assert memory() < 1_000_000  # all 50,000 would take several times that
+        assert memory() < (500_000 if torch.__version__ < "2.14" else 600_000)
     assert len(labels(lasting)) == 128
 
 

@@ -173,7 +173,8 @@ def test_twelve_labels_give_no_more_graphs_than_one_does(backend, scope):
             optimiser.zero_grad()
             fast(track(torch.randn(4, 2), label)).square().mean().backward()
             optimiser.step()
-    assert 0 < len(graphs) <= 2 and [labels(tensor) for tensor in model.state_dict().values()] == [set(range(12))] * 9
+    assert len(graphs) == (2 if torch.__version__ >= "2.7" else 1)
+    assert [labels(tensor) for tensor in model.state_dict().values()] == [set(range(12))] * 9
 
 
 def test_an_opaque_model_inside_an_opaque_step():

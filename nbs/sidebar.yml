@@ -92,6 +92,7 @@ website:
               - provenance/escapes.ipynb
               - provenance/backward.ipynb
               - provenance/mode.ipynb
+              - provenance/loading.ipynb
               - provenance/optimisers.ipynb
               - provenance/compile.ipynb
               - provenance/call_scope.ipynb

@@ -59,8 +59,8 @@ def test_imports_have_no_cycle():
 ORDERS = {
     "construct": "dtypes errors request sources shapes plan casts fill fast_lists placement stages constructor"
     " fields batcher batching",
-    "provenance": "labels tags aliases last_write op_table propagate escapes backward mode optimisers compile stored"
-    " subclass call_scope opaque_call datasets verdict file_format scope functions files pyro_patch",
+    "provenance": "labels tags aliases last_write op_table propagate escapes backward mode loading optimisers compile"
+    " stored subclass call_scope opaque_call datasets verdict file_format scope functions files pyro_patch",
 }
 
 

@@ -8,6 +8,7 @@ __all__ = ['LoaderListener', 'Inbox', 'deliver', 'Parcel']
 # %% ../../nbs/base/loaders.ipynb #56ea5f4d
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -36,6 +37,10 @@ class LoaderListener(Switch):
         "The loader whose settings the iterator takes. This is also heard for an iterator that a library makes itself."
         return loader
 
+    def take(self, next_batch: Callable[[], Any]) -> Any:
+        "The next batch. With no workers, this call reads the dataset and collates."
+        return next_batch()
+
     def on_batch(self, iterator: Any, batch: Any) -> Any:
         "The batch to hand out."
         return batch
@@ -61,8 +66,11 @@ def _starting(start: Callable[..., None], iterator: Any, loader: DataLoader[Any]
 
 
 def _handing_out(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+    take = partial(next_batch, iterator)
+    for listener in _listeners():
+        take = partial(listener.take, take)
     try:
-        batch = next_batch(iterator)
+        batch = take()
     except StopIteration:
         for listener in _listeners():
             listener.on_end(iterator)

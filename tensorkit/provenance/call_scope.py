@@ -42,7 +42,8 @@ from ..base.scopes import current_mode
 from ..base.torch_internals import overrides_off, version
 from .aliases import write_labels
 from .labels import NO_LABELS, NO_ROUTE, Labels, Route, covers, join, make_step, union
-from .mode import Recording, workers_heard
+from .loading import loaders_heard
+from .mode import Recording
 from .propagate import Context, Site, label_result, site_here
 from .tags import add_labels, clock, labels_of, note_change, promises_in, route_of, writes_to
 
@@ -129,7 +130,7 @@ class CallScope(Recording):
 
     def __init__(self, root: Any) -> None:
         super().__init__()
-        self.switches.append(workers_heard)
+        self.switches.append(loaders_heard)
         self.root = root
         self.before: Snapshot | None = None
         self.first_escape = NO_ROUTE

@@ -61,6 +61,7 @@ class Context(ScopeMode):
     "The open scopes of a thread, and the state of a backward pass if one is running."
 
     backward_route: Route | None = None  # all that the gradients so far may depend on
+    numbers: Labels | None = None  # while a loader makes a batch: the labels of the plain numbers that go into it
     graph_is_exposed = False  # whether anyone has taken a `grad_fn`, and so may have hooked any node
 
     def __init__(self) -> None:

@@ -16,7 +16,8 @@ from ..base.scopes import show_call
 from .escapes import Escapes, raise_or_warn
 from .labels import Labels, Route, Steps, as_labels, trail
 from .last_write import assignment_patch
-from .mode import Recording, workers_heard
+from .loading import loaders_heard
+from .mode import Recording
 from .propagate import Site
 from .tags import holdings, unseen
 from .verdict import PATIENCE, Check, Ledger, ask_ranks, judge
@@ -69,7 +70,7 @@ class tracking(Recording):
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
-        self.switches.append(workers_heard)
+        self.switches.append(loaders_heard)
         self.ledger = Ledger()
         self._warnings: Counter[Site] = Counter()
 

@@ -9,7 +9,7 @@ __all__ = ['SPECTRAL_OPERATORS', 'OnNode', 'took_another_path', 'operator_mode_o
 # %% ../../nbs/syncs/modes.ipynb #a91475c9
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -286,6 +286,11 @@ class SyncMode(ScopeMode):
     @property
     def running(self) -> RunningCall:
         return getattr(self.local, "running", None) or (self.passes[-1] if self.passes else RunningCall(""))
+
+    def construct(self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        "torch cannot give a subclass to a tensor that an operator mode has seen, as in `MyTensor([1, 2])`."
+        with nullcontext() if cls is Tensor else operator_mode_off():
+            return new(cls, *args, **kwargs)
 
     @never_compile
     def __torch_function__(

@@ -14,7 +14,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..base.containers import tensors_in
@@ -22,7 +21,7 @@ from ..base.features import PRETEND_GPU, SYNCS
 from ..base.frames import all_callers, warn
 from ..base.loaders import LoaderListener
 from ..base.patches import Patch, Switch, eager
-from ..base.scopes import backward_heard, block, open_scopes
+from ..base.scopes import backward_heard, block, construction_heard, open_scopes
 from tensorkit.base.torch_internals import (
     PUSH_SAVING_HOOKS,
     beneath_other_modes,
@@ -42,7 +41,7 @@ from ..gpu.gradients import gradients_checked
 from ..gpu.moves import storages_moved
 from ..gpu.placement import IN_FLIGHT, finish_downloads
 from .findings import RunningCall, SyncScope
-from .modes import SyncMode, SyncOperatorMode, operator_mode_off
+from .modes import SyncMode, SyncOperatorMode
 from .sides import Hint, Side
 
 # %% ../../nbs/syncs/pretend.ipynb #15b44330
@@ -114,13 +113,6 @@ def _with_mode_on(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-def _constructing(construct: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    "torch cannot give a subclass to a tensor that an operator mode has seen, as in `MyTensor([1, 2])`."
-    with nullcontext() if cls is Tensor else operator_mode_off():
-        return construct(cls, *args, **kwargs)
-
-
-_subclasses_built = Patch(waits_heard.when, {"torch.Tensor.__new__": _constructing}, feature=SYNCS)
 _pools = Patch(cuda_answers.when, {"concurrent.futures.ThreadPoolExecutor.submit": _submitting}, feature=SYNCS)
 _threads_and_hooks = Patch(
     gpu_believed.when,
@@ -176,7 +168,7 @@ def _fresh_device() -> Iterator[None]:
         finish_downloads()
 
 
-_ALWAYS: list[Switch] = [eager, backward_heard, waits_heard, _subclasses_built]  # the compiler is imported first
+_ALWAYS: list[Switch] = [eager, backward_heard, waits_heard, construction_heard]  # the compiler is imported first
 _WITHOUT_CUDA: list[Switch] = [cuda_answers, storages_moved, _pools, _batches_pinned, _fresh_device]
 _believing = _DeviceScope(
     [*_ALWAYS, *_WITHOUT_CUDA, gpu_believed, *compilers_refused, gradients_checked, _threads_and_hooks]

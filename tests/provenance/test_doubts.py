@@ -161,7 +161,7 @@ def test_an_array_in_an_item_warns_with_no_scope():
 @pytest.mark.parametrize("scope", ["inside", "before"])
 @pytest.mark.parametrize(("name", "verdict"), [("data", "unknown"), ("targets", "unknown"), ("classes", "clean")])
 def test_the_attributes_of_a_dataset(name, verdict, scope):
-    dataset, model, t = track(Texts(3), "a"), nn.Linear(2, 1), tracking("raise")
+    dataset, model, t = track(Texts(None), "a"), nn.Linear(2, 1), tracking("raise")
     with t if scope == "inside" else contextlib.nullcontext():
         value = getattr(dataset, name)
     with t:
@@ -181,7 +181,7 @@ class Described(Texts):
 
 @pytest.mark.parametrize("read", [lambda d: d.std, lambda d: d.mean(), lambda d: d.positives()])
 def test_the_statistics_of_a_dataset(read):
-    dataset = track(Described(3), "a")
+    dataset = track(Described(None), "a")
     with tracking() as t:
         assert t.check(torch.ones(dataset.count) * dataset[0]["id"].sum().shape.numel(), "a").ok
         read(dataset)
@@ -356,3 +356,63 @@ def test_an_adapter_alone(tmp_path):
     assert [labels(layer) for layer in load_provenance(other, tmp_path)] == [set(), {"a"}]
     with pytest.raises(ValueError, match="no trainable parameter"):
         save_provenance(model[0], tmp_path, trainable_only=True)
+
+
+class Own(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("shape", [(2,), (2, 2, 2)], ids=["whole", "a view inside torch"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.Tensor,
+        Own,
+        lambda x: torch.Tensor._make_subclass(Own, x),
+        lambda x: x._make_subclass(Own, data=x),
+        lambda x: torch.nested.nested_tensor([x, x]).unbind()[0],
+        lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+        lambda x: torch.from_dlpack(torch.to_dlpack(x.detach())),
+    ],
+)
+def test_a_call_that_torch_reports_to_nobody_is_never_clean(wrap, shape, grad):
+    layer, x = nn.Linear(2, 2), torch.ones(shape)
+    with torch.set_grad_enabled(grad):
+        expected = wrap(layer(x))
+        with tracking() as t:
+            result, unlabelled = wrap(layer(track(x, "test"))), wrap(layer(x))
+    assert isinstance(result, type(expected)) and type(unlabelled) is type(expected) and not labels(unlabelled)
+    assert (result.tolist(), result.requires_grad) == (expected.tolist(), expected.requires_grad)
+    assert "clean" not in verdicts(t, result, "test")
+
+
+def numbered(label, targets):
+    return track(data.StackDataset(torch.ones(len(targets), 2), targets), label)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("number", [int, float, np.float32])
+def test_what_a_loader_makes_of_numbers_has_their_labels(number, workers):
+    both = data.ConcatDataset([numbered(name, [number(1)] * 4) for name in ("train", "test")])
+    with tracking() as t:
+        targets = [y for _, y in data.DataLoader(both, 2, num_workers=workers)]
+        honest, pooled = torch.cat(targets[:2]).sum(), torch.cat(targets).sum()
+    assert list(map(labels, targets)) == [{"train"}] * 2 + [{"test"}] * 2
+    assert verdicts(t, honest, "test") == ["clean"] * 2 and t.check(pooled, "test").verdict == "tainted"
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda dataset: [y for _, y in dataset],
+        lambda dataset: [y for _, y in data.DataLoader(dataset, batch_size=None)],
+        lambda dataset: [pair[1] for (pair,) in data.DataLoader(dataset, collate_fn=list)],
+        lambda dataset: [y for _, y in data.DataLoader(dataset, batch_size=None, num_workers=1)],
+    ],
+)
+def test_numbers_that_stay_numbers_are_a_doubt(read):
+    with tracking() as t:
+        list(data.DataLoader(numbered("train", [0, 1])))
+        weights = torch.tensor(read(numbered("test", [0, 1]))).bincount()
+    assert verdicts(t, weights, "test") == ["unknown"] * 2 and t.check(weights, "train").verdict == "clean"

@@ -242,7 +242,9 @@ def _constructing(new: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return new(*args, **kwargs)
 
 
-construction_heard = Patch("While a scope is open", {"torch.Tensor.__new__": _constructing})
+construction_heard = Patch(
+    "From the first label or tracking scope, or while a sync scope is open", {"torch.Tensor.__new__": _constructing}
+)
 
 # %% ../../nbs/base/scopes.ipynb #2f4916cd
 Arguments = ParamSpec("Arguments")

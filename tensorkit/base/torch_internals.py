@@ -8,19 +8,19 @@ __all__ = ['subclasses_off', 'overrides_off', 'overrides_are_off', 'any_function
            'HAS_MODES', 'COMPILE_GRAPH', 'FIRST_RUN_TYPES', 'READ_HANDLER', 'COMPILED_NODE', 'COLLECTIVES',
            'IS_PARAMETER', 'PRIVATE_GETTERS', 'FOREACH_TYPES', 'in_transform', 'VMAP_EXIT', 'SCRIPT_MODULE',
            'any_autocast', 'MAKE_ITERATOR', 'START_ITERATOR', 'NEXT_BATCH', 'FETCH', 'ITERATED_DATASET', 'DATASET_HASH',
-           'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'MAKE_SUBCLASS', 'MAKE_NESTED',
-           'CONVERT_MODULE', 'GROUP_BY_DEVICE', 'PUSH_SAVING_HOOKS', 'MAKE_FAKE', 'GET_ACCELERATOR', 'START_CUDA',
-           'FIND_TOOLKIT', 'MAKE_GROUP', 'PACK', 'UNPACK', 'GATHER_STATE', 'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK',
-           'VALIDATE_SAMPLE', 'operator_modes', 'SPARE_KEY', 'APPLY_FUNCTION', 'pin_batch', 'overrides_functions',
-           'set_function_modes', 'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace',
-           'never_trace', 'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners',
-           'sparse_values', 'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'factory_names',
-           'device_to_be_added', 'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks',
-           'forget_keyword_hook', 'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call',
-           'being_swapped', 'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of',
-           'dataset_in_workers', 'default_store', 'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode',
-           'set_operator_modes', 'with_lazy_bits', 'is_composite', 'decomposition_of', 'spare_kernels',
-           'pass_spare_key', 'apply_function', 'notes_on']
+           'KEPT_ITERATOR', 'PARSE_TO', 'FIND_NODE', 'COPY_FOR_MASKING', 'MAKE_NESTED', 'CONVERT_MODULE',
+           'GROUP_BY_DEVICE', 'PUSH_SAVING_HOOKS', 'MAKE_FAKE', 'GET_ACCELERATOR', 'START_CUDA', 'FIND_TOOLKIT',
+           'MAKE_GROUP', 'PACK', 'UNPACK', 'GATHER_STATE', 'READ_STEP_COUNT', 'DETECT_CAUSAL_MASK', 'VALIDATE_SAMPLE',
+           'operator_modes', 'SPARE_KEY', 'APPLY_FUNCTION', 'pin_batch', 'overrides_functions', 'set_function_modes',
+           'beneath_other_modes', 'stays_lowest', 'never_compile', 'only_inline', 'always_trace', 'never_trace',
+           'graph_alias', 'view_base', 'version', 'shares_memory', 'shared_empty', 'count_owners', 'sparse_values',
+           'sparse_entries', 'in_dual_level', 'innermost', 'default_device', 'factory_names', 'device_to_be_added',
+           'parameters_of', 'buffers_of', 'children_of', 'unsaved_buffers', 'remove_pre_hooks', 'forget_keyword_hook',
+           'is_flat_shard', 'is_replica', 'uncompiled', 'HookedModule', 'in_functional_call', 'being_swapped',
+           'autograd_modes', 'backward_node', 'in_backward', 'in_custom_forward', 'hooks_of', 'dataset_in_workers',
+           'default_store', 'rename_backend', 'is_operator', 'schemas_of', 'OperatorMode', 'set_operator_modes',
+           'with_lazy_bits', 'is_composite', 'decomposition_of', 'spare_kernels', 'pass_spare_key', 'apply_function',
+           'notes_on']
 
 # %% ../../nbs/base/torch_internals.ipynb #f9fab6ee
 import ctypes
@@ -483,7 +483,7 @@ def rename_backend(group: Any, name: str) -> None:
 PARSE_TO = "_parse_to"  # reads the arguments of `Module.to`
 FIND_NODE = ("torch.autograd.graph.get_gradient_edge", "torch.autograd.graph._get_grad_fn_or_grad_acc")
 COPY_FOR_MASKING = "torch.masked.MaskedTensor._preprocess_data"  # clones the data and the mask
-MAKE_SUBCLASS, MAKE_NESTED = "torch.Tensor._make_subclass", "torch._C._nested.nested_tensor"
+MAKE_NESTED = "torch._C._nested.nested_tensor"  # for the strided layout
 CONVERT_MODULE = "torch.nn.modules.module._apply"
 GROUP_BY_DEVICE = "torch._C._group_tensors_by_device_and_dtype"  # for `foreach` optimisers and gradient clipping
 PUSH_SAVING_HOOKS = "torch._C._autograd._push_saved_tensors_default_hooks"

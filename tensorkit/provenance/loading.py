@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import chain
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -57,7 +57,7 @@ class _Worker:
         self.recording = self.stack.enter_context(Recording())
         if self.init_fn is not None:
             self.init_fn(worker_id)
-        self.mode: Any = current_mode(TrackingMode)
+        self.mode = cast(TrackingMode, current_mode(TrackingMode))
         self.mode.numbers = NO_LABELS  # from now on, whatever a worker reads is for a batch
 
     def collate(self, samples: Any) -> Parcel:

@@ -17,11 +17,10 @@ from ..base.containers import ATOMS, find_tensors, inner_tensors, tensors_in
 from ..base.features import LABELS, SCOPES
 from ..base.frames import direct_caller
 from ..base.patches import Patch
-from ..base.scopes import ENGINES, Scope, backward_heard, construction_heard, current_mode
+from ..base.scopes import ENGINES, Scope, backward_heard, current_mode
 from tensorkit.base.torch_internals import (
     COPY_FOR_MASKING,
     MAKE_NESTED,
-    MAKE_SUBCLASS,
     VMAP_EXIT,
     in_transform,
     innermost,
@@ -291,11 +290,7 @@ unreported_calls = Patch(
         "torch.ScriptMethod.__call__": partial(_call_as_escape, "TorchScript"),
         **{f"torch.nn.parallel.comm.{name}": partial(_call_as_escape, f"parallel.{name}") for name in _COPIES},
     },
-    values={
-        MAKE_SUBCLASS: lambda make: staticmethod(partial(_relabelling, make)),
-        "torch.Tensor.real": _copying_property,
-        "torch.Tensor.imag": _copying_property,
-    },
+    values={"torch.Tensor.real": _copying_property, "torch.Tensor.imag": _copying_property},
     feature=SCOPES,
 )
 
@@ -324,7 +319,7 @@ class Recording(Scope):
     carried: Route | None = None  # labels that every op in the scope gets
 
     def __init__(self, allow: Iterable[str] | str = ()) -> None:
-        super().__init__(TrackingMode, (unreported_calls, construction_heard, backward_heard), allow)
+        super().__init__(TrackingMode, (unreported_calls, backward_heard), allow)
         self.read = NO_LABELS
         self.log = EscapeLog()
 

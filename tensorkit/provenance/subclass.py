@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.scopes import construction_heard
 from ..base.torch_internals import any_function_mode, overrides_off
 from .aliases import alias_of_class, tracked_alias, untracked_alias
 from .compile import compiler_awaited
@@ -69,6 +70,7 @@ class ProvenanceTensor(Tracked):
         super().on_first_use()
         optimisers_as_one_op.keep()
         constructors_followed.keep()
+        construction_heard.keep()
         compiler_awaited.keep()
 
     def as_subclass(self, cls: Any) -> Any:

@@ -230,3 +230,31 @@ def test_a_compiled_module_that_assigns_a_buffer_after_an_escape():
         track(torch.ones(()), "logged").item()
         torch.compile(model, backend="eager", fullgraph=True)(track(torch.ones(2), "a"))
     assert labels(model) == {"a"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import torch._dynamo"], ids=["inside", "before"])
+def test_a_subclass_compiles_as_ever_wherever_the_compiler_was_imported(first, run_python):
+    script = """
+        import torch, tensorkit
+        {first}
+
+        class Own(torch.Tensor):
+            def __new__(cls, data):
+                return torch.Tensor.__new__(cls, data)
+
+        def graphs():
+            found = []
+            torch.compiler.reset()
+            double = torch.compile(lambda x: Own(x + x) + 1, backend=lambda graph, _: found.append(graph) or graph)
+            assert double(torch.ones(1)).tolist() == [3]
+            return len(found)
+
+        with {block}:
+            torch.optim.SGD([torch.ones(1)])
+        print(graphs())
+    """
+    counts = [
+        run_python(script.format(first=first, block=block)) for block in ("torch.no_grad()", "tensorkit.tracking()")
+    ]
+    assert counts[0] == counts[1]

@@ -11,6 +11,7 @@ import difflib
 import gc
 import os
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -150,7 +151,8 @@ def _read(file: Path, text: str | None) -> RecordFile | None:
 # %% ../../nbs/cli/seen.ipynb #a6d4a3ff
 def _fingerprints_in(file: Path) -> set[str]:
     "The fingerprints of the tensors in a file that opens without running code."
-    with suppress(Exception):  # each reader has errors of its own
+    with suppress(Exception), warnings.catch_warnings():  # each reader has errors and warnings of its own
+        warnings.simplefilter("ignore")
         if file.suffix == ".safetensors":
             return set(map(fingerprint, import_module("safetensors.torch").load_file(file).values()))
         contents = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

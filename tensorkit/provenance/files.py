@@ -9,7 +9,9 @@ __all__ = ['Module', 'save_provenance', 'read_provenance', 'load_provenance']
 import os
 import re
 from collections.abc import Collection
-from functools import cache
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..base.containers import storage_of
+from ..base.containers import storage_of, tensors_in
 from ..base.frames import warn
 from ..base.reports import write_atomically
 from ..base.scopes import open_scopes
@@ -37,17 +39,31 @@ from tensorkit.provenance.file_format import (
     rank_state,
     stamp_of,
 )
-from .labels import NO_LABELS, Labels, Route, as_doubt, as_labels, beyond, columns_in, split_doubts
+from tensorkit.provenance.labels import (
+    NO_LABELS,
+    Labels,
+    Route,
+    as_doubt,
+    as_labels,
+    beyond,
+    columns_in,
+    split_doubts,
+    union,
+)
 from .mode import TrackingMode
+from .propagate import site_here
 from .scope import tracking
-from .tags import all_labels, holdings
+from .tags import all_labels, holdings, writes_to
 from .verdict import PATIENCE, Facts, ask_ranks, is_distributed
 
 # %% ../../nbs/provenance/files.ipynb #a5e5b6dc
 Place = str | os.PathLike[str]  # a path, or the URL of a trainer's checkpoint
 _SUFFIX = ".provenance.json"
-_WEIGHTS = {".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".distcp", ".gguf", ".onnx", ".h5"}
-_TRAINER_STATE = r"(optimizer|scheduler|scaler|sampler|rng_state|training_args)(_\d+)?\.\w+"
+_WEIGHTS = {".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack", ".pt2"}
+_TRAINER_STATE = r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+|\.metadata"
+# The archive of `torch.save`, a pickle that names torch, and the header of safetensors.
+_TENSORS = re.compile(rb'PK.*/data\.pkl|\x80[\x02-\x05].*torch|.{4}\0{4}\{"', re.DOTALL)
+_HEAD_BYTES = 4096  # a pickled module names torch after its first few attributes
 
 
 def is_url(place: Place) -> bool:
@@ -75,9 +91,17 @@ def record_beside(checkpoint: Place) -> Place:
     return _file(checkpoint) if os.path.isdir(checkpoint) else Path(os.path.realpath(checkpoint) + _SUFFIX)
 
 
+def _begins_as_tensors(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as stream:
+        return _TENSORS.match(stream.read(_HEAD_BYTES)) is not None
+    return False
+
+
 def holds_weights(file: Path) -> bool:
-    is_named_so = file.suffix != ".json" and not _WEIGHTS.isdisjoint(file.suffixes)  # as in checkpoint.pth.tar
-    return is_named_so and not re.fullmatch(_TRAINER_STATE, file.name) and file.is_file()
+    "Whether the name or the first bytes of `file` are those of weights. A trainer's own state does not count."
+    if file.suffix == ".json" or re.fullmatch(_TRAINER_STATE, file.name) or not file.is_file():
+        return False
+    return not _WEIGHTS.isdisjoint(file.suffixes) or _begins_as_tensors(file)  # suffixes: as in checkpoint.pth.tar
 
 
 def weights_beside(file: Place) -> list[Any]:
@@ -141,6 +165,15 @@ def scope_facts(model: nn.Module, also_known: Labels = NO_LABELS) -> list[Facts]
     return [*facts, Facts(frozenset(), frozenset(also_known))]
 
 
+def _closed_scope_facts(model: nn.Module) -> list[Facts]:
+    "What left torch in the scopes that wrote the weights of `model`, and have closed since."
+    records = [writes for tensor in tensors_in(model) if (writes := writes_to(tensor)) is not None]
+    closed = {scope for writes in records for scope in writes.scopes} - set(open_scopes(TrackingMode))
+    facts = [replace(each.ledger.facts_on(model, NO_LABELS, each.log, False), has_changed=False) for each in closed]
+    older = frozenset(reduce(union, (writes.escaped_before for writes in records), NO_LABELS))
+    return [*facts, Facts(frozenset(), frozenset(), [(site_here("an earlier scope"), older, 1)], left_early=older)]
+
+
 def write_provenance(
     file: Place,
     model: nn.Module,
@@ -183,8 +216,8 @@ def save_provenance(
 ) -> Path:  # The file that was written
     """Write the labels and a fingerprint of each parameter and buffer. A failure leaves an old file whole.
 
-    Inside `tracking()`, the labels whose escapes `check` would count are written too, as doubts, and the other labels
-    that the scope has read, as known. Call it after saving the weights, so that it notes their files.
+    The labels that escaped in an open `tracking` scope, or in one that wrote the weights, are written as doubts. The
+    other labels that an open scope has read count as known. Save the weights first, so that it notes their files.
 
     Raises `TypeError` for a label that is not a string, an int or a tuple of them, `ValueError` for a model with no
     values, and `FileExistsError` if the path holds some other kind of file.
@@ -197,7 +230,8 @@ def save_provenance(
         assert save_provenance(model, "labels.json").exists()
     """
     named_tensors(model, trainable_only)  # what is no model is refused before it is looked into
-    write_provenance(file := _file(path), model, scope_facts(model), timeout, trainable_only, chosen)
+    facts = [*scope_facts(model), *_closed_scope_facts(model)]
+    write_provenance(file := _file(path), model, facts, timeout, trainable_only, chosen)
     return file
 
 # %% ../../nbs/provenance/files.ipynb #57f20362

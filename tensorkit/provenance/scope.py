@@ -6,20 +6,22 @@
 __all__ = ['OnEscape', 'tracking']
 
 # %% ../../nbs/provenance/scope.ipynb #b28d95c9
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal
 
 from torch import Tensor
 
+from ..base.patches import Switch
 from ..base.scopes import show_call
 from .escapes import Escapes, raise_or_warn
-from .labels import Labels, Route, Steps, as_labels, trail
+from .labels import Labels, Route, Steps, as_labels, lock, trail
 from .last_write import assignment_patch
 from .loading import loaders_heard
 from .mode import Recording
 from .propagate import Site
-from .tags import holdings, unseen
+from .tags import clock, holdings, unseen
 from .verdict import PATIENCE, Check, Ledger, ask_ranks, judge
 
 # %% ../../nbs/provenance/scope.ipynb #57f07e54
@@ -39,6 +41,22 @@ def _checkable(x: object) -> list[Route]:
     if what := unseen(x) or ("" if routes else f"a {type(x).__name__} with no tensor"):
         raise TypeError(f"check cannot see into {what}; pass tensors, a module or an optimiser")
     return routes
+
+
+class _OnTheClock(Switch):
+    "Keeps a scope among the clock's open ones, which each write notes."
+
+    def __init__(self, scope: Recording) -> None:
+        super().__init__()
+        self.scope = weakref.ref(scope)  # or the scope, which holds this, would wait for the cycle collector
+
+    def turn_on(self) -> None:
+        with lock:
+            clock.scopes += (self.scope(),)
+
+    def turn_off(self) -> None:
+        with lock:
+            clock.scopes = tuple(each for each in clock.scopes if each is not self.scope())
 
 # %% ../../nbs/provenance/scope.ipynb #225307cb
 class tracking(Recording):
@@ -70,7 +88,7 @@ class tracking(Recording):
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
-        self.switches.append(loaders_heard)
+        self.switches += [loaders_heard, _OnTheClock(self)]
         self.ledger = Ledger()
         self._warnings: Counter[Site] = Counter()
 

@@ -36,6 +36,7 @@ class Clock:
     "Counts the writes that changed the labels of a storage, and the first escape of each label."
 
     now = 0
+    scopes: tuple[Any, ...] = ()  # the `tracking` scopes that are open, in any thread
 
     def tick(self) -> int:
         with lock:
@@ -58,6 +59,8 @@ class Writes:
     cleared_written_at: int = 0  # when those had last been written
     seen_at: int = 0  # when this record was made
     changed_at: int = 0  # when values, labelled or not, were last put in the memory
+    scopes: tuple[Any, ...] = ()  # those that were open at that time
+    escaped_before: Labels = NO_LABELS  # what had left torch in the scopes of earlier changes
     last_step: Any = None  # an optimiser's note of a step that changed no label
     is_exposed: bool = False  # whether the memory has been handed to NumPy, whose writes torch does not report
 
@@ -82,6 +85,9 @@ def note_change(tensor: Tensor) -> Writes:
     "Record that values were put in the memory of `tensor` just now."
     writes = record_for(tensor)
     writes.changed_at = clock.now
+    if writes.scopes is not clock.scopes:
+        escaped = [scope.ledger.left for scope in writes.scopes if scope not in clock.scopes]
+        writes.scopes, writes.escaped_before = clock.scopes, reduce(union, escaped, writes.escaped_before)
     return writes
 
 # %% ../../nbs/provenance/tags.ipynb #910553a5

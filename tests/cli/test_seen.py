@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import tracemalloc
 
@@ -131,3 +132,23 @@ def test_one_record_is_held_at_a_time(text, tmp_path):
     for number in range(1, 10):
         shutil.copytree(tmp_path / "0", tmp_path / str(number))
     assert peak() < 1.2 * alone
+
+
+@pytest.mark.parametrize("name", ["best", "checkpoint.tar", "model.pkl", "epoch=3.weights"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        torch.save,
+        lambda model, file: torch.save(model, file, _use_new_zipfile_serialization=False),
+        lambda model, file: file.write_bytes(pickle.dumps(model)),
+        lambda model, file: safetensors.torch.save_model(model, file),
+    ],
+)
+def test_weights_with_no_record_are_noticed_under_any_name(save, name, tmp_path):
+    publish(tmp_path)
+    (tmp_path / name).write_bytes(pickle.dumps({"accuracy": 0.5}))
+    (tmp_path / "log.txt").write_text("torch 2.13, data.pkl")
+    assert seen(tmp_path, "id=8").verdict == "clean"
+    save(nn.Linear(3, 1), tmp_path / name)
+    report = seen(tmp_path, "id=8")
+    assert report.verdict == "unknown" and name in report.reason

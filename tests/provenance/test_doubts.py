@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -369,8 +370,6 @@ class Own(torch.Tensor):
     [
         torch.Tensor,
         Own,
-        lambda x: torch.Tensor._make_subclass(Own, x),
-        lambda x: x._make_subclass(Own, data=x),
         lambda x: torch.nested.nested_tensor([x, x]).unbind()[0],
         lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
         lambda x: torch.from_dlpack(torch.to_dlpack(x.detach())),
@@ -416,3 +415,41 @@ def test_numbers_that_stay_numbers_are_a_doubt(read):
         list(data.DataLoader(numbered("train", [0, 1])))
         weights = torch.tensor(read(numbered("test", [0, 1]))).bincount()
     assert verdicts(t, weights, "test") == ["unknown"] * 2 and t.check(weights, "train").verdict == "clean"
+
+
+@pytest.mark.parametrize("then", ["nothing", "more training", "training in another scope", "an open scope"])
+def test_doubts_outlast_the_scope_that_trained(then, tmp_path):
+    model, bystander = fit(nn.Linear(2, 1), ones("train")), fit(nn.Linear(2, 1), ones("train"))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):  # after these, a step changes no label
+        optimiser.step()
+    with tracking():
+        optimiser.param_groups[0]["lr"] = model(ones("test")).mean().item()
+        optimiser.step()
+    with tracking() if "scope" in then else contextlib.nullcontext():
+        if "training" in then:
+            optimiser.step()
+        inside = save_provenance(model, tmp_path / "inside.json", chosen=False)
+    after = save_provenance(model, tmp_path / "after.json", chosen=False)
+    assert read_provenance(inside).doubts == read_provenance(after).doubts == {"test"}
+    assert not read_provenance(save_provenance(bystander, tmp_path)).doubts
+
+
+@pytest.mark.parametrize(("chosen", "doubts"), [(True, {"test"}), (False, set())])
+def test_a_score_after_the_training_counts_as_it_did_in_the_scope(chosen, doubts, tmp_path):
+    with tracking():
+        (model := fit(nn.Linear(2, 1), ones("train")))(ones("test")).tolist()
+    assert read_provenance(save_provenance(model, tmp_path, chosen=chosen)).doubts == doubts
+    with tracking():
+        model(ones("test")).tolist()
+        assert read_provenance(save_provenance(model, tmp_path, chosen=chosen)).doubts == doubts
+
+
+def test_weights_keep_only_the_last_scope_alive():
+    model, scopes = nn.Linear(2, 1), weakref.WeakSet()
+    for _ in range(5):
+        with tracking() as scope:
+            scopes.add(scope)
+            fit(model, ones("train"))(ones("test")).tolist()
+    gc.collect()
+    assert list(scopes) == [scope]

@@ -7,6 +7,7 @@ __all__ = ['Module', 'Patterns', 'Method', 'constrain', 'unconstrain', 'restore_
 
 # %% ../../nbs/constraints/modules.ipynb #6c22b832
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -118,6 +119,14 @@ def _plan_projection(path: str, parameter: Tensor, places: list[Place], constrai
     return apply
 
 # %% ../../nbs/constraints/modules.ipynb #870be1d4
+def _possible_holders(module: nn.Module, name: Any) -> list[nn.Module]:
+    "The modules that may hold the parameters which `name` matches. One outside `module` would read the raw numbers."
+    places = [place for _, found in match_names(module, name) for place in found.values()]
+    # Searching the process is slow, and needless if the only references are the owner's and that of this call.
+    is_shared = any(sys.getrefcount(parameters_of(owner)[key]) > 2 for owner, key in places)
+    return list({id(each): each for each in (*modules_in(module), *(live_modules() if is_shared else ()))}.values())
+
+
 Module = TypeVar("Module", bound=nn.Module)
 Patterns = str | Sequence[str]
 Method = Literal["transform", "project"]
@@ -147,11 +156,12 @@ def constrain(
     """
     if method not in ("transform", "project"):
         raise ValueError(f"method must be 'transform' or 'project', not {method!r}")
+    modules = _possible_holders(module, name) if method == "transform" else modules_in(module)
     chosen: dict[int, tuple[str, Tensor]] = {}  # by parameter, so that a tied one counts once
     for _, found in match_names(module, name):
         for path, (owner, key) in found.items():
             chosen.setdefault(id(parameters_of(owner)[key]), (path, parameters_of(owner)[key]))
-    constraint, modules, plans = as_module(constraint), modules_in(module), []
+    constraint, plans = as_module(constraint), []
     for path, parameter in chosen.values():
         places = places_of(parameter, modules)
         _check_constrainable(path, parameter, places)

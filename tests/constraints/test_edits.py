@@ -1,5 +1,6 @@
 """No edit is lost, and nothing that is not an edit changes the model."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -9,6 +10,7 @@ import random
 import warnings
 
 import gpytorch
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -462,3 +464,36 @@ def test_random_lives(seed):
         getattr(life, rng.choice(acts))(other)
         for each in lives:
             assert_close(each.model.bias.float(), each.plain.bias, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize(
+    "view", [lambda v: v.detach().numpy(), lambda v: np.asarray(v.data), lambda v: v.data[0].numpy()[:]]
+)
+def test_an_edit_through_numpy(view, is_cached):
+    layer = constrain(nn.Linear(2, 1), "weight", Interval(0, 1, initial_value=0.5))
+    with cached() if is_cached else contextlib.nullcontext():
+        view(layer.weight)[...] = 0.25
+        assert_close(layer.weight, torch.full((1, 2), 0.25))
+        kept = view(layer.weight)
+        for value in (0.5, 0.75):
+            layer(torch.ones(2))
+            kept[...] = value
+            assert_close(layer.weight, torch.full((1, 2), value))
+        kept[...] = 2
+        with pytest.raises(ValueError, match="edit of 'weight' was refused"):
+            layer(torch.ones(2))
+        assert_close(layer.weight, torch.full((1, 2), 0.75))
+
+
+def test_arrays_that_are_only_kept_change_nothing():
+    layer, history = constrain(nn.Linear(2, 1), "weight", Interval(0, 1, initial_value=0.5)), []
+    twin = copy.deepcopy(layer)
+    for model in (layer, twin):
+        for _ in range(3):
+            history += [model.weight.detach().numpy()] if model is layer else []
+            model(torch.ones(2)).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert history[0].min() == 0.5 > history[1].max() > history[2].max()
+    history.clear()
+    assert torch.equal(layer.weight, twin.weight)

@@ -350,3 +350,17 @@ def test_a_value_that_sat_on_its_bound_in_half_precision_loads():
     model = line(Interval(0, 0.3), 0.3, method="project").bfloat16().float()
     model.load_state_dict(model.state_dict())
     assert torch.equal(model.weight, filled(0.3))
+
+
+def test_constraining_through_a_submodule_takes_a_tie_outside_it_along():
+    model = nn.Sequential(line(), line())
+    model[1].weight = model[0].weight
+    constrain(model[0], "weight", Positive())
+    assert_close([model[0].weight, model[1].weight], [filled(0.5)] * 2)
+    assert model[0].raw_weight is model[1].raw_weight and len(list(bounds_report(model))) == 1
+    assert_close(unconstrain(model[1], "weight").weight, model[0].weight)
+
+
+def test_a_parameter_that_nothing_else_holds_needs_no_search(monkeypatch):
+    monkeypatch.delattr("gc.get_objects")
+    assert_close(constrain(line(), "weight", Positive()).weight, filled(0.5))

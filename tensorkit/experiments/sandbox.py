@@ -180,6 +180,7 @@ class Sandbox:
         self.prepare, self.catches_hidden = prepare, catches_hidden
         self.reuses_parameters = True
         self.roots: dict[int, nn.Module] = {}  # the outermost modules that have been met
+        self.called: set[int] = set()  # the ids of the modules that have run
         self._kept: dict[int, tuple[Tensor, Tensor, int, int]] = {}  # a parameter, its copy, that one's version, number
 
     @contextmanager
@@ -192,7 +193,7 @@ class Sandbox:
             undo.enter_context(_older_optimisers_refused())
             if self.catches_hidden:
                 undo.enter_context(eager)
-                undo.enter_context(register_module_forward_pre_hook(in_this_thread(self._enclose)))
+                undo.enter_context(register_module_forward_pre_hook(in_this_thread(self._on_call)))
                 for method in ("zero_grad", "train"):
                     undo.enter_context(_before(f"nn.Module.{method}", self._enclose))
                 undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
@@ -203,7 +204,11 @@ class Sandbox:
         "Each tensor that has been swapped in this run, with its copy."
         return [pair for pair in self._swap.swapped.values() if isinstance(pair[0], Tensor)]
 
-    def _enclose(self, module: nn.Module, *_: Any) -> None:
+    def _on_call(self, module: nn.Module, *_: Any) -> None:
+        self.called.add(id(module))
+        self._enclose(module)
+
+    def _enclose(self, module: nn.Module) -> None:
         if id(module) not in self._swap.entered:
             self.roots[id(module)] = module
             walk(module, partial(_swap_inside, self._swap))

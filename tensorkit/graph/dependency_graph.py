@@ -19,7 +19,7 @@ from ..base.scopes import paused
 from ..experiments.copies import copy_value, redraw
 from ..experiments.sandbox import Sandbox, module_behind, modules_near
 from .report import Dependencies
-from .trace import Trace, named_inputs, report_on
+from .trace import Trace, named_inputs, report_on, unnamed_unused
 from .unregistered import noted_in, stray_weights
 from ..provenance.escapes import Escape
 from ..provenance.mode import TrackingMode
@@ -52,6 +52,8 @@ def _trace_once(sandbox: Sandbox, fn: Callable[..., Any], *given: Any) -> Depend
         inputs = [leaf for _, leaf in leaves((given, args, kwargs)) if isinstance(leaf, Tensor)]
         try:
             report = report_on(trace, *call(args, kwargs, trace))
+            for text in unnamed_unused(trace, sandbox.roots.values(), sandbox.called):
+                report.unused[text], report.kinds[text] = "not reached; to see why, pass its model to fn", "state"
             report.unregistered += stray_weights(trace, sandbox, inputs, lambda: call(*map_leaves(copy_value, given)))
             return report
         finally:

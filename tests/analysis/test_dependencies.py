@@ -643,3 +643,28 @@ def test_the_whole_gradient_of_a_healthy_matrix_is_never_computed():
         assert not dependencies(model, torch.tensor([[1, 2, 3]])).zero_gradient
     products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::mm"]
     assert [[100, 3], [3, 16]] in products and [[100, 3], [3, 64]] not in products
+
+
+class Spare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+
+    def forward(self, x):
+        return self.used(x)
+
+
+def test_a_model_that_is_no_argument_still_shows_its_unused_parameters():
+    model, other, hidden = Spare(), Spare(), SimpleNamespace(model=Spare())
+    for fn, unused in [
+        (lambda x: model(x), ["Spare.spare.weight"]),
+        (lambda x: model.used(x), ["Spare.spare.weight"]),
+        (lambda x: x @ model.used.weight, ["Spare.spare.weight"]),
+        (lambda x: hidden.model(x), ["Spare.spare.weight"]),
+        (lambda x: model(x).detach(), ["Spare.used.weight", "Spare.spare.weight"]),
+        (lambda x: other(model(x)), ["Spare.spare.weight", "Spare2.spare.weight"]),
+        (lambda x: model.spare(model(x)) if x.dim() else other(x), []),
+    ]:
+        report = dependencies(fn, torch.ones(2))
+        assert list(report.unused) == unused and report.sources == {"output": {"x"}}
+        assert bool(unused) == ("no gradient" in str(report)) == ("not reached" in report.to_dot())

@@ -194,7 +194,7 @@ def _call_listeners(target: str, original: Callable[..., Any], first: Any, /, *a
 _METHODS = ("nn.Module.train", "nn.Module.zero_grad", "optim.Optimizer.__init__", "optim.Optimizer.zero_grad")
 _heard = {
     target: Patch("While an experiment or the command listens for it", {target: partial(_call_listeners, target)})
-    for target in (*(f"torch.{method}" for method in _METHODS), RUN_BACKWARD)
+    for target in (*(f"torch.{method}" for method in _METHODS), RUN_BACKWARD, "os._exit")
 }
 
 

@@ -159,7 +159,7 @@ def _watch(options: argparse.Namespace, program: Program, args: list[str]) -> in
         file.seek(0)
         receipt = file.read()
     if not receipt and status in (FINE, FOUND, UNKNOWN):
-        raise RuntimeError(f"the script's process ended with status {status} before any report, as by os._exit")
+        raise RuntimeError(f"the script's process ended with status {status} before any report, as by exec or in C")
     if options.update_baseline:
         options.accepted.update(receipt[1:])
     return status

@@ -14,6 +14,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from os import _exit
 from typing import Any, NoReturn, TextIO
 
 from ..base.isolation import exec_isolated, explained
@@ -37,7 +38,7 @@ class Watcher(ExitStack):
     "What watches one run."
 
     stops = 0
-    give_up: Callable[[], NoReturn]  # `watch` sets it
+    end_now: Callable[[int], NoReturn]  # given any failure, it reports and ends the process; `watch` sets it
 
     @property
     def is_stopped(self) -> bool:
@@ -46,7 +47,7 @@ class Watcher(ExitStack):
     def stop(self) -> NoReturn:
         self.stops += 1
         if self.stops > _MOST_CAUGHT:
-            self.give_up()
+            self.end_now(FINE)
         raise StopScript
 
     def start(self) -> None:
@@ -92,7 +93,7 @@ _GRACE_SECONDS = 5.0  # enough for the script's exit handlers, if its threads do
 def _leave(status: int) -> NoReturn:
     for child in multiprocessing.active_children():
         child.kill()
-    os._exit(status)
+    _exit(status)  # the original: a watcher listens for `os._exit`
 
 
 def _awaited() -> set[Any]:
@@ -125,7 +126,7 @@ def watch(
         show(report, status := failure or status_of(report))
         return report, status
 
-    watcher.give_up, earlier = lambda: _leave(finish(FINE)[1]), _awaited()
+    watcher.end_now, earlier = lambda failure: _leave(finish(failure)[1]), _awaited()
     with watcher, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*global hooks on modules")  # torch.compile means ours
         watcher.start()

@@ -30,7 +30,7 @@ from ..base.frames import all_callers, is_users, is_users_module, stack_from
 from ..base.patches import before_calls
 from ..base.run_script import blocks_around
 from ..base.torch_internals import RUN_BACKWARD, in_backward, never_compile
-from .running import Watcher
+from .running import FAILED, FINE, Watcher
 
 # %% ../../nbs/cli/steps.ipynb #304114e9
 class Instruction(NamedTuple):
@@ -153,6 +153,7 @@ class StepWatcher(Watcher):
         self.enter_context(register_module_forward_pre_hook(self.on_call))
         self.enter_context(before_calls(RUN_BACKWARD, self.on_backward))
         self.enter_context(before_calls("torch.optim.Optimizer.__init__", self.on_optimiser))
+        self.enter_context(before_calls("os._exit", self.on_exit))
 
     def frames(self) -> list[FrameType]:
         "The script's stack, also when we are in the thread of a GPU's backward pass."
@@ -211,6 +212,11 @@ class StepWatcher(Watcher):
         self.calls_at_step, self.waited = self.calls, 0
         if self.first_optimiser.is_next_turn(optimiser, loops, replaces):
             self.count(Unit.OPTIMISER_STEP)
+
+    def on_exit(self, status: int) -> None:
+        "A script that ends its process gets its report first. A forked worker ends that way too."
+        if os.getpid() == self.process:
+            self.end_now(FAILED if status and not self.is_stopped else FINE)
 
     def wait(self) -> None:
         "Note one more call since an optimiser last stepped."

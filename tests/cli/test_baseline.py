@@ -99,7 +99,7 @@ def test_a_run_that_fails_or_is_unknown_leaves_the_baseline_alone(project, chang
 @pytest.mark.parametrize("options", [CHECK, UPDATE], ids=["check", "update"])
 def test_a_script_that_ends_its_process_does_not_pass(project, options):
     store(project.baseline, ENTRY)
-    done = project("syncs", *options[2:], "train.py", script="import os\nos._exit(0)")
+    done = project("syncs", *options[2:], "train.py", script="import ctypes\nctypes.CDLL(None).exit(0)")
     assert done.returncode == 2 and "before any report" in done.stderr and ENTRY["line"] in project.baseline.read_text()
 
 

@@ -125,3 +125,20 @@ def test_track_follows_a_script_that_needs_a_gpu(command, package, keeps):
     done = command("track", "--json", *options, "-m", "pkg.train")
     assert (done.returncode, done.report["steps"]) == (1, 7) and "val_loader reached model" in done.report["reason"]
     assert (command.folder / "last.pt").exists() == keeps == (not done.report["discarded"])
+
+
+@pytest.mark.parametrize(
+    ("options", "ending", "status", "verdict"),
+    [
+        (["track", "--held-out", "val_loader"], 0, 1, "tainted"),
+        pytest.param(["syncs", "--keep-files"], 0, 1, "found", marks=slow),
+        pytest.param(["syncs"], 0, 1, "found", marks=slow),
+        pytest.param(["track"], 5, 2, "unknown", marks=slow),
+    ],
+)
+def test_a_script_that_ends_its_process_gets_its_report(command, options, ending, status, verdict):
+    script = TRAIN.replace("from . import SIZE", "import os; SIZE = 2").replace(
+        "(4, SIZE))", "(4, SIZE), num_workers=1)"
+    )
+    done = command(*options, "--json", "train.py", script=f"{script}os._exit({ending})")
+    assert (done.returncode, done.report["verdict"]) == (status, verdict)

@@ -7,10 +7,12 @@ __all__ = ['OldFiles', 'Inputs', 'is_within', 'hashes_within']
 
 # %% ../../nbs/leaks/evidence.ipynb #fb62ba5c
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import starmap
 from types import FrameType
 from typing import Any
 
@@ -26,6 +28,17 @@ _NO_DATA = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", os.path.join(sys
 def _may_be_learnt(module: str, name: str) -> bool:
     is_table = module.partition(".")[0] in ("numpy", "pandas", "polars", "scipy")
     return is_table or hasattr(getattr(sys.modules.get(module), name, None), "fit")
+
+
+_COMPUTED = re.compile(rb"\.\d{10}")  # more decimals than a typed constant or a timestamp has
+_HEAD_BYTES = 2**16  # a file of statistics shows some at once
+
+
+def _has_computed_numbers(path: str) -> bool:
+    if path.endswith((".json", ".yaml", ".yml", ".toml", ".txt")) and "/.cache/" not in path:
+        with suppress(OSError), open(path, "rb") as stream:
+            return _COMPUTED.search(stream.read(_HEAD_BYTES)) is not None
+    return False
 
 
 class OldFiles:
@@ -55,7 +68,7 @@ class OldFiles:
     def names(self) -> dict[str, bool]:
         "Whether each holds something that may have been learnt."
         files = [(path, classes) for path, classes in self.classes.items() if path]
-        return {path: any(_may_be_learnt(*each) for each in classes) for path, classes in files}
+        return {path: _has_computed_numbers(path) or any(starmap(_may_be_learnt, classes)) for path, classes in files}
 
 # %% ../../nbs/leaks/evidence.ipynb #4ded16d2
 def _hash_of(tables: list[Any]) -> int | None:

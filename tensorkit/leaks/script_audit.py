@@ -326,10 +326,19 @@ def _unmoved_fit(trials: ScriptTrials, first: RunRecord) -> str | None:
     return f"changing the training rows does not change {left[0]}{_stale_hint(first)}"
 
 
+def _small_tables(first: RunRecord) -> list[str]:
+    "The NumPy files that are no rows of a fit or a score, and have at most one row for each column, as means do."
+    ids = distinct(*(part for each in first.scorings for part in (each.ids, each.fit.ids)))
+    used = [origin for origin in first.origins if len(positions_in(ids, origin))]
+    lengths, width = {each.length for each in used}, max((len(each.columns) for each in used), default=0)
+    small = [each for each in first.origins if each.length not in lengths and each.length <= width]
+    return [each.name for each in small if each.key and each.key[0].endswith((".npy", ".npz"))]
+
+
 def why_blind(trials: ScriptTrials, first: RunRecord) -> str | None:
     "Why trials that found nothing could not have found a leak."
-    if learnt := [path for path, is_learnt in first.old_files.items() if is_learnt]:
-        cause = f"the script unpickles an estimator or an array from {_file_names(learnt)}"
+    if learnt := [path for path, is_learnt in first.old_files.items() if is_learnt] + _small_tables(first):
+        cause = f"the script loads an estimator, an array or computed numbers from {_file_names(learnt)}"
         return f"{cause}, which may have been made from held-out rows; make it in the script and audit again"
     if trials.scored_at:
         return f"the changed held-out rows never arrived at {Line(*trials.scored_at[0]).where}{_stale_hint(first)}"

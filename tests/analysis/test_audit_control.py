@@ -130,9 +130,12 @@ def test_a_leak_is_found_and_its_twin_is_cleared(name):
 
 
 STALE = {
-    "scaler.pkl": ('x = pickle.load(open("scaler.pkl", "rb")).transform(df[columns])\n' + FIT, "unpickles"),
-    "scaler.gz": ('x = joblib.load("scaler.gz").transform(df[columns])\n' + FIT, "unpickles"),
-    "means.pkl": ('x = df[columns] - joblib.load("means.pkl")["mean"]\n' + FIT, "unpickles"),
+    "scaler.pkl": ('x = pickle.load(open("scaler.pkl", "rb")).transform(df[columns])\n' + FIT, "loads an estimator"),
+    "scaler.gz": ('x = joblib.load("scaler.gz").transform(df[columns])\n' + FIT, "loads an estimator"),
+    "means.pkl": ('x = df[columns] - joblib.load("means.pkl")["mean"]\n' + FIT, "loads an estimator"),
+    "means.json": ('import json\nx = x - json.load(open("means.json"))\n' + FIT, "computed numbers"),
+    "means.npy": ('x = x - np.load("means.npy")\n' + FIT, "an array"),
+    "means.npz": ('x = x - np.load("means.npz")["mean"]\n' + FIT, "an array"),
     "test.bin": (
         'Ridge().fit(x[:150], df.y[:150]).score(np.fromfile("test.bin").reshape(-1, 3), df.y[150:])',
         "never arrived",
@@ -151,11 +154,25 @@ def test_what_an_earlier_run_left_is_named(name, rows):
     Path("scaler.pkl").write_bytes(pickle.dumps(StandardScaler().fit(x)))
     joblib.dump(StandardScaler().fit(x), "scaler.gz")
     joblib.dump({"mean": x.mean()}, "means.pkl")
+    Path("means.json").write_text(x.mean().to_json(orient="values", double_precision=15))
+    np.save("means.npy", x.mean()), np.savez("means.npz", mean=x.mean())
     x[:150].to_numpy().tofile("train.bin")
     x[150:].to_numpy().tofile("test.bin")
     body, cause = STALE[name]
     r = audit_script(written(READ, "x = df[columns].to_numpy()\n", body))
     assert r.verdict == "inconclusive" and name in r.reason and cause in r.reason and "audit again" in r.reason, r
+
+
+@slow
+def test_settings_and_targets_in_files_of_their_own_raise_no_doubt(rows):
+    Path("settings.json").write_text('{"alpha": 0.001, "written": 1700000000.123456}')
+    np.save("x.npy", np.tile(rows[["a", "b", "c"]], 70)), np.save("y.npy", rows["y"])
+    body = """
+        import json
+        x, y, alpha = np.load("x.npy"), np.load("y.npy"), json.load(open("settings.json"))["alpha"]
+        Ridge(alpha).fit(x[:150], y[:150]).score(x[150:], y[150:])
+    """
+    assert audit_script(written(READ, body)).verdict == "not_observed"
 
 
 SEVERAL = {

@@ -185,10 +185,10 @@ def live_targets() -> list[str]:
 _listeners: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
 
 
-def _call_listeners(target: str, original: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_listeners(target: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for listener in _listeners[target].copy():
-        listener(first)
-    return original(first, *args, **kwargs)
+        listener([*args, *kwargs.values()][0])
+    return original(*args, **kwargs)
 
 
 _METHODS = ("nn.Module.train", "nn.Module.zero_grad", "optim.Optimizer.__init__", "optim.Optimizer.zero_grad")

@@ -236,8 +236,8 @@ ENGINES: dict[Any, Callable[..., Any]] = {
 
 # %% ../../nbs/base/scopes.ipynb #d421a5e4
 def _constructing(new: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    for mode in () if torch.compiler.is_dynamo_compiling() else dict.fromkeys(_all_modes()):
-        if isinstance(mode, ScopeMode):
+    if not torch.compiler.is_dynamo_compiling():
+        for mode in dict.fromkeys(mode for mode in _all_modes() if isinstance(mode, ScopeMode)):
             new = partial(mode.construct, new)
     return new(*args, **kwargs)
 

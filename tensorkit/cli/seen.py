@@ -82,7 +82,7 @@ def _why_not_covered(record: Record, text: str, wanted: set[Any]) -> str:
     if columns:
         column = min(columns, key=lambda each: type(each) is str)
         return f"it did not record {column!r} for every training row; track_trainer(by={column!r}) does"
-    return f"it knows no label {text}"
+    return f"it knows no label {text}; a record knows those on its weights, and those that an open scope has read"
 
 
 def _answer(record: Record, text: str) -> tuple[str, str]:
@@ -91,7 +91,7 @@ def _answer(record: Record, text: str) -> tuple[str, str]:
     if wanted & record.labels:
         return "tainted", ""
     if {ANY_LABEL, *wanted} & record.unknown:
-        return "unknown", "it has that label in doubt"
+        return "unknown", "it has that label in doubt, as when a score left torch; check(model, label) says where"
     if set(map(any_value, columns_in(wanted))) & record.unknown:
         return "unknown", "it started from weights whose rows had no such column; give by= to every stage"
     why = _why_not_covered(record, text, wanted)
@@ -234,7 +234,8 @@ def seen(path: Path, text: str | None) -> SeenReport:
             undo.callback(gc.enable)
         gc.disable()
         found = RecordFiles(_records_under(path, text))
-    total = f"{sum(each.label_count is not None for each in found)} readable records under {path}"
+    count = sum(each.label_count is not None for each in found)
+    total = f"{count} readable record{'' if count == 1 else 's'} under {path}"
     if text is None:
         is_damaged = any(each.problem and each.path.endswith(".json") for each in found)
         return SeenReport("unknown" if is_damaged else "listed", total, found)

@@ -42,7 +42,7 @@ def to_host(value: Any, what: str) -> Tensor:
         return torch.stack([to_host(item, what) for item in value])
     if isinstance(value, Tensor) or np.asarray(value).dtype.kind not in "biuf":
         raise TypeError(f"{what} must be real numbers, not {value!r}")
-    return torch.from_numpy(np.array(value, np.float64))
+    return torch.from_numpy(np.array(value, np.float64)).clone()  # `check` doubts memory that NumPy owns
 
 # %% ../../nbs/constraints/bounds.ipynb #7a6608bd
 def first_where(mask: Tensor, *tensors: Tensor, start: tuple[int, ...] = ()) -> tuple[list[float], str] | None:

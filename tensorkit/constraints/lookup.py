@@ -86,13 +86,11 @@ def places_of(parameter: Tensor, modules: list[nn.Module]) -> list[Place]:
     return [(owner, key) for owner in modules for key, held in parameters_of(owner).items() if held is parameter]
 
 
-def live_modules() -> list[nn.Module]:
-    "Every initialised module in this process, apart from TorchScript's."
-    gc.collect()
-    return [
-        value
-        for value in gc.get_objects()
-        if issubclass(type(value), nn.Module)
-        and "training" in vars(value)
-        and not issubclass(type(value), ScriptModule)
-    ]
+def live_modules(collects: bool = True) -> list[nn.Module]:
+    "Every initialised module in this process, apart from TorchScript's. Without `collects`, some may be garbage."
+    if collects:
+        gc.collect()
+    everything = gc.get_objects()
+    kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, nn.Module)}
+    modules = [value for value in everything if type(value) in kinds]
+    return [module for module in modules if "training" in vars(module) and not issubclass(type(module), ScriptModule)]

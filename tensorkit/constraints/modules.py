@@ -119,12 +119,18 @@ def _plan_projection(path: str, parameter: Tensor, places: list[Place], constrai
     return apply
 
 # %% ../../nbs/constraints/modules.ipynb #870be1d4
-def _possible_holders(module: nn.Module, name: Any) -> list[nn.Module]:
-    "The modules that may hold the parameters which `name` matches. One outside `module` would read the raw numbers."
+def _holders_outside(module: nn.Module, name: Any) -> list[nn.Module]:
+    "The modules outside `module` that hold a parameter which `name` matches. They would read its raw numbers."
     places = [place for _, found in match_names(module, name) for place in found.values()]
-    # Searching the process is slow, and needless if the only references are the owner's and that of this call.
-    is_shared = any(sys.getrefcount(parameters_of(owner)[key]) > 2 for owner, key in places)
-    return list({id(each): each for each in (*modules_in(module), *(live_modules() if is_shared else ()))}.values())
+    if all(sys.getrefcount(parameters_of(owner)[key]) <= 2 for owner, key in places):  # the owner's and this call's
+        return []
+    wanted, inside = {id(parameters_of(owner)[key]) for owner, key in places}, set(map(id, modules_in(module)))
+
+    def holders(collects: bool) -> list[nn.Module]:
+        others = [each for each in live_modules(collects) if id(each) not in inside]
+        return [each for each in others if not wanted.isdisjoint(map(id, parameters_of(each).values()))]
+
+    return holders(collects=False) and holders(collects=True)  # collecting is slow, and mostly there is none
 
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -156,7 +162,7 @@ def constrain(
     """
     if method not in ("transform", "project"):
         raise ValueError(f"method must be 'transform' or 'project', not {method!r}")
-    modules = _possible_holders(module, name) if method == "transform" else modules_in(module)
+    modules = modules_in(module) + (_holders_outside(module, name) if method == "transform" else [])
     chosen: dict[int, tuple[str, Tensor]] = {}  # by parameter, so that a tied one counts once
     for _, found in match_names(module, name):
         for path, (owner, key) in found.items():

@@ -88,7 +88,7 @@ class NumpyView:
 
     def __init__(self, memory: Tensor) -> None:
         with overrides_off():
-            self.array = memory.numpy()
+            self.array = (memory.view(torch.int16) if memory.dtype is torch.bfloat16 else memory).numpy()
         self.before = self.array.tobytes()
 
     def has_changed(self) -> bool:
@@ -116,6 +116,15 @@ class ValueSource:
         remedy = f"Edit a clone; to change the model, assign that to '{self.name}'"
         return ValueError(f"an in-place edit of '{self.name}' was refused: {cause}. {remedy}")
 
+    def has_numpy_edit(self) -> bool:
+        "An array from before the parameter last changed is a snapshot. To raise would blame some later line."
+        if self.numpy_view is None or not self.numpy_view.has_changed():
+            return False
+        if version(self.raw) != self.raw_version:
+            self.is_disconnected = True
+            warn(f"an edit of the NumPy view of '{self.name}' does not reach the model: {_STALE}. Edit a copy")
+        return not self.is_disconnected
+
     def check_fresh(self) -> None:
         "Raise if the parameter has changed since the value was read."
         self.flush()
@@ -126,8 +135,7 @@ class ValueSource:
 
     def flush(self, is_set: Callable[[Tensor], Tensor | bool] = lambda whole: True) -> None:
         "Write back any edit. One that is refused is undone."
-        is_edited = version(self.memory) != self.value_version or (self.numpy_view and self.numpy_view.has_changed())
-        if self.is_disconnected or not is_edited:
+        if self.is_disconnected or not (version(self.memory) != self.value_version or self.has_numpy_edit()):
             return
         try:
             if version(self.raw) != self.raw_version:

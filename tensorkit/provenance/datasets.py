@@ -27,7 +27,6 @@ from ..base.scopes import current_mode
 from ..base.torch_internals import KEPT_ITERATOR, any_function_mode
 from .aliases import tracked_alias
 from .labels import Labels, as_labels, union
-from .loading import holds_numbers
 from .propagate import Context, Site, site_here
 from .tags import Promise
 
@@ -100,12 +99,12 @@ def label_item(item: Any, labels: Labels, what: str, remedy: str | None) -> Any:
 # %% ../../nbs/provenance/datasets.ipynb #fe8cb99b
 def _note_numbers(item: Any, labels: Labels) -> None:
     context = current_mode(Context) if any_function_mode() else None
-    if context is None or not (labels and holds_numbers(item)):
+    if context is None or not any(isinstance(leaf, numbers.Number) for _, leaf in leaves(item, stop=Tensor)):
         return
     if context.numbers is None:
         context.report_at(site_here("number", "data"), labels)
     else:
-        context.numbers = union(context.numbers, labels)
+        context.numbers, context.numbered = union(context.numbers, labels), union(context.numbered, labels)
 
 # %% ../../nbs/provenance/datasets.ipynb #01bcddaa
 _NOT_DATASETS = (str, bytes, bytearray, memoryview, range, Tensor, nn.Module)
@@ -177,7 +176,8 @@ class Labelled(Promise):
     def _label(self, item: Any) -> Any:
         if self.raw_reads:
             _tell_scopes(self.raw_reads.copy(), self.provenance)
-        _note_numbers(item, self.provenance)
+        if self.provenance:
+            _note_numbers(item, self.provenance)
         return label_item(item, self.provenance, "an item of a labelled dataset", _FOR_A_DATASET)
 
 

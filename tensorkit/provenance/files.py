@@ -61,8 +61,8 @@ Place = str | os.PathLike[str]  # a path, or the URL of a trainer's checkpoint
 _SUFFIX = ".provenance.json"
 _WEIGHTS = {".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack", ".pt2"}
 _TRAINER_STATE = r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+|\.metadata"
-# The archive of `torch.save`, a pickle that names torch, and the header of safetensors.
-_TENSORS = re.compile(rb'PK.*/data\.pkl|\x80[\x02-\x05].*torch|.{4}\0{4}\{"', re.DOTALL)
+# The archive of `torch.save`, a pickle that names torch's tensors or modules, and the header of safetensors.
+_TENSORS = re.compile(rb'PK.*/data\.pkl|\x80[\x02-\x05].*torch\.\w*(utils|nn)|.{4}\0{4}\{"', re.DOTALL)
 _HEAD_BYTES = 4096  # a pickled module names torch after its first few attributes
 
 

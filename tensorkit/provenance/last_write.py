@@ -95,13 +95,21 @@ assignment_patch = Patch(
 )
 
 # %% ../../nbs/provenance/last_write.ipynb #0b78e088
+def _assigned_tensors(module: nn.Module) -> list[Tensor]:
+    "The tensors of `module` that only an assignment can replace."
+    values = [part for value in vars(module).values() for part in (value if type(value) is tuple else [value])]
+    return [*module.parameters(False), *module.buffers(False), *(each for each in values if isinstance(each, Tensor))]
+
+
 def _old_tensors(found: Found) -> set[int]:
     "The ids of the tensors of each module and optimiser that has been in use."
     old: set[int] = set()
+    done: set[int] = set()
     for holder in found.objects.values():
-        if isinstance(holder, nn.Module):
-            own = [value for module in holder.modules() for value in vars(module).values() if isinstance(value, Tensor)]
-            tensors = [*holder.parameters(), *holder.buffers(), *own]
+        if isinstance(holder, nn.Module) and id(holder) not in done:
+            modules = [each for each in walk(holder).objects.values() if isinstance(each, nn.Module)]
+            done.update(map(id, modules))
+            tensors = [tensor for module in modules for tensor in _assigned_tensors(module)]
         else:
             tensors = tensors_in(holder) if isinstance(holder, Optimizer) else []
         if any(writes_to(tensor) is not None for tensor in tensors):

@@ -62,6 +62,7 @@ class Context(ScopeMode):
 
     backward_route: Route | None = None  # all that the gradients so far may depend on
     numbers: Labels | None = None  # while a loader makes a batch: the labels of the plain numbers that go into it
+    numbered = NO_LABELS  # those of all batches so far
     graph_is_exposed = False  # whether anyone has taken a `grad_fn`, and so may have hooked any node
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ __all__ = ['OnEscape', 'tracking']
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from threading import get_ident
 from typing import Literal
 
 from torch import Tensor
@@ -52,11 +53,13 @@ class _OnTheClock(Switch):
 
     def turn_on(self) -> None:
         with lock:
-            clock.scopes += (self.scope(),)
+            clock.scopes[get_ident()] = (*clock.scopes.get(get_ident(), ()), self.scope())
 
     def turn_off(self) -> None:
         with lock:
-            clock.scopes = tuple(each for each in clock.scopes if each is not self.scope())
+            for thread in [thread for thread, scopes in clock.scopes.items() if self.scope() in scopes]:
+                if others := tuple(each for each in clock.scopes.pop(thread) if each is not self.scope()):
+                    clock.scopes[thread] = others
 
 # %% ../../nbs/provenance/scope.ipynb #225307cb
 class tracking(Recording):

@@ -13,6 +13,7 @@ __all__ = ['clock', 'Tag', 'NEVER_LOOKED', 'tracked_classes', 'Clock', 'Writes',
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
+from threading import get_ident
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class Clock:
     "Counts the writes that changed the labels of a storage, and the first escape of each label."
 
     now = 0
-    scopes: tuple[Any, ...] = ()  # the `tracking` scopes that are open, in any thread
+    scopes: ClassVar[dict[int, tuple[Any, ...]]] = {}  # the open `tracking` scopes of each thread
 
     def tick(self) -> int:
         with lock:
@@ -85,9 +86,9 @@ def note_change(tensor: Tensor) -> Writes:
     "Record that values were put in the memory of `tensor` just now."
     writes = record_for(tensor)
     writes.changed_at = clock.now
-    if writes.scopes is not clock.scopes:
-        escaped = [scope.ledger.left for scope in writes.scopes if scope not in clock.scopes]
-        writes.scopes, writes.escaped_before = clock.scopes, reduce(union, escaped, writes.escaped_before)
+    if writes.scopes is not (scopes := clock.scopes.get(get_ident(), ())):
+        escaped = [scope.ledger.left for scope in writes.scopes if scope not in scopes]
+        writes.scopes, writes.escaped_before = scopes, reduce(union, escaped, writes.escaped_before)
     return writes
 
 # %% ../../nbs/provenance/tags.ipynb #910553a5
@@ -127,8 +128,10 @@ def note_replacement(tensor: Tensor, route: Route) -> None:
 def forget_writes(tensor: Tensor) -> None:
     "Make the memory of `tensor` read as clean from now on."
     with lock:
-        writes = writes_to(tensor)
-        if writes is not None and writes.route.labels:
+        if (writes := writes_to(tensor)) is None:
+            return
+        writes.scopes, writes.escaped_before = (), NO_LABELS
+        if writes.route.labels:
             writes.cleared = union(writes.cleared, writes.route.labels)
             writes.cleared_written_at = writes.written_at
             writes.route = NO_ROUTE

@@ -253,7 +253,9 @@ def _why_it_left(entries: list[Entry], saved: list[Entry], is_harmless: bool) ->
     if steering := dict.fromkeys(site.op for site, _, _ in entries if site.kind == "steering"):
         doubts.append(f"scores computed from it could steer the training, through:\n{_listed(list(steering))}")
     if data := [entry for entry in entries if entry[0].kind.startswith("data")]:
-        remedy = "" if is_harmless else "\nTurn that into tensors in the dataset or the collate_fn, or leave it out."
+        remedy = (
+            "" if is_harmless else "\nHave the dataset or the collate_fn return only tensors, or leave that line out."
+        )
         doubts.append(f"a labelled dataset or loader gave out data that is not in tensors:\n{_places(data)}{remedy}")
     if saved:
         doubts.append(

@@ -140,5 +140,5 @@ def test_a_script_that_ends_its_process_gets_its_report(command, options, ending
     script = TRAIN.replace("from . import SIZE", "import os; SIZE = 2").replace(
         "(4, SIZE))", "(4, SIZE), num_workers=1)"
     )
-    done = command(*options, "--json", "train.py", script=f"{script}os._exit({ending})")
+    done = command(*options, "--json", "train.py", script=f"{script}os._exit(status={ending})")
     assert (done.returncode, done.report["verdict"]) == (status, verdict)

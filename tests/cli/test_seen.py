@@ -146,7 +146,7 @@ def test_one_record_is_held_at_a_time(text, tmp_path):
 )
 def test_weights_with_no_record_are_noticed_under_any_name(save, name, tmp_path):
     publish(tmp_path)
-    (tmp_path / name).write_bytes(pickle.dumps({"accuracy": 0.5}))
+    (tmp_path / name).write_bytes(pickle.dumps({"accuracy": 0.5, "optim": "adamw_torch"}))
     (tmp_path / "log.txt").write_text("torch 2.13, data.pkl")
     assert seen(tmp_path, "id=8").verdict == "clean"
     save(nn.Linear(3, 1), tmp_path / name)

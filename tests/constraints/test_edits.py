@@ -497,3 +497,14 @@ def test_arrays_that_are_only_kept_change_nothing():
     assert history[0].min() == 0.5 > history[1].max() > history[2].max()
     history.clear()
     assert torch.equal(layer.weight, twin.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_old_array_is_a_snapshot(dtype):
+    layer = constrain(nn.Linear(2, 1).to(dtype), "weight", Interval(0, 1, initial_value=0.5))
+    old = layer.weight.detach().view(torch.int16).numpy()
+    layer.weight = 0.75
+    old[...] = 0
+    with pytest.warns(UserWarning, match="does not reach the model"):
+        assert_close(layer.weight, torch.full((1, 2), 0.75, dtype=dtype))
+    assert not old.any()

@@ -362,5 +362,8 @@ def test_constraining_through_a_submodule_takes_a_tie_outside_it_along():
 
 
 def test_a_parameter_that_nothing_else_holds_needs_no_search(monkeypatch):
+    monkeypatch.delattr("gc.collect")
+    optimiser = torch.optim.SGD((layer := line()).parameters())
+    assert constrain(layer, "weight", Positive()).raw_weight is optimiser.param_groups[0]["params"][0]
     monkeypatch.delattr("gc.get_objects")
     assert_close(constrain(line(), "weight", Positive()).weight, filled(0.5))

@@ -6,6 +6,7 @@ import gc
 import json
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils import data
 
+from tensorkit import Interval, clear_provenance, constrain, load_provenance, read_provenance, save_provenance, tracking
 from tensorkit import get_provenance as labels
-from tensorkit import load_provenance, read_provenance, save_provenance, tracking
 from tensorkit import track_provenance as track
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|deprecated|prototype|quant)")
@@ -386,6 +387,15 @@ def test_a_call_that_torch_reports_to_nobody_is_never_clean(wrap, shape, grad):
     assert "clean" not in verdicts(t, result, "test")
 
 
+class Batch:
+    def __init__(self, items):
+        self.x, self.y = data.default_collate(items)
+
+
+def with_an_array(items):
+    return items[0][0], np.array([y for _, y in items])
+
+
 def numbered(label, targets):
     return track(data.StackDataset(torch.ones(len(targets), 2), targets), label)
 
@@ -406,6 +416,9 @@ def test_what_a_loader_makes_of_numbers_has_their_labels(number, workers):
     [
         lambda dataset: [y for _, y in dataset],
         lambda dataset: [y for _, y in data.DataLoader(dataset, batch_size=None)],
+        lambda dataset: [int(y) for y in data.DataLoader(dataset, collate_fn=lambda items: torch.tensor(items[0][1]))],
+        lambda dataset: [y[0] for _, y in data.DataLoader(dataset, collate_fn=with_an_array)],
+        lambda dataset: [int(batch.y) for batch in data.DataLoader(dataset, collate_fn=Batch)],
         lambda dataset: [pair[1] for (pair,) in data.DataLoader(dataset, collate_fn=list)],
         lambda dataset: [y for _, y in data.DataLoader(dataset, batch_size=None, num_workers=1)],
     ],
@@ -453,3 +466,61 @@ def test_weights_keep_only_the_last_scope_alive():
             fit(model, ones("train"))(ones("test")).tolist()
     gc.collect()
     assert list(scopes) == [scope]
+
+
+def test_numbers_take_the_labels_of_their_own_dataset():
+    both = data.StackDataset(numbered("train", [0, 1]), numbered("test", [0, 1]))
+    with tracking() as t:
+        (_, train), (_, test) = next(iter(data.DataLoader(both, 2)))
+    assert (labels(train), labels(test)) == ({"train"}, {"test"}) and t.check(train, "test").verdict == "clean"
+
+    flat = data.DataLoader(both, collate_fn=lambda items: data.default_collate([(*a, *b) for a, b in items]))
+    with tracking() as t:
+        _, train, _, test = next(iter(flat))
+    assert verdicts(t, train, "test")[0] == verdicts(t, test, "test")[0] == "unknown"
+
+
+def test_numbers_that_a_stream_keeps_for_a_later_batch():
+    class Buffered(data.IterableDataset):
+        def __iter__(self):
+            yield from list(numbered("test", [0, 1, 2]))
+
+    with tracking():
+        assert [labels(y) for _, y in data.DataLoader(Buffered())] == [{"test"}] * 3
+
+
+def test_a_constructor_under_a_mode_that_has_no_hash():
+    class Unhashable(torch.overrides.TorchFunctionMode):
+        __hash__ = None
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with tracking(), Unhashable():
+        assert labels(torch.Tensor(ones("a"))) == {"a"}
+
+
+def test_no_doubt_comes_from_another_thread_or_outlasts_clearing(tmp_path):
+    model, reused = nn.Linear(2, 1), nn.Linear(2, 1)
+    with tracking(), ThreadPoolExecutor(1) as pool:
+        fit(reused, ones("train") * ones("test").mean().item())
+        pool.submit(fit, model, ones("train")).result()
+    assert read_provenance(save_provenance(reused, tmp_path)).doubts == {"test"}
+    for each in (model, clear_provenance(reused)):
+        assert not read_provenance(save_provenance(fit(each, ones("train")), tmp_path)).doubts
+
+
+@pytest.mark.parametrize("method", ["transform", "project"])
+@pytest.mark.parametrize("built", ["before", "inside"])
+def test_a_constrained_model_is_judged_as_a_plain_one(method, built):
+    def build():
+        return constrain(nn.Linear(2, 1), "weight", bounds := Interval(-1, 1), method=method), bounds
+
+    model, bounds = build()
+    with tracking() as t:
+        if built == "inside":
+            model, bounds = build()
+        score = fit(model, ones("train"))(ones("test")).mean().item()
+        assert verdicts(t, model, "test") == ["unknown", "clean"]
+        bounds.upper_bound = 2 + abs(score)
+        assert verdicts(t, model, "test") == ["unknown"] * 2

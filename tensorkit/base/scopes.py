@@ -119,7 +119,7 @@ def _mode_to_join(kind: type[ScopeMode]) -> ScopeMode:
         mode.borrowed = len(mode.scopes)
     return mode
 
-
+# %% ../../nbs/base/scopes.ipynb #852f1d12
 class Scope:
     "A block that watches a thread's torch calls through a mode of `mode_class`."
 

@@ -265,7 +265,7 @@ def _call_of_the_model() -> Line:
     callers = (frame for frame in users_frames(sys._getframe(2)) if frame.f_code.co_name != "forward")
     return next((Line(frame.f_code.co_filename, frame.f_lineno) for frame in callers), Line("<unknown>", 0))
 
-
+# %% ../../nbs/cli/track.ipynb #eba34c7b
 class TrackWatcher(StepWatcher):
     def __init__(self, most_steps: int, held_out: list[str], allow: list[str], pretends: bool = False) -> None:
         super().__init__(most_steps)

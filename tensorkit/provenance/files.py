@@ -10,10 +10,10 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from ..base.frames import warn
 from ..base.reports import write_atomically
 from ..base.scopes import open_scopes
 from .aliases import write_labels
+from .escapes import EscapeLog
 from tensorkit.provenance.file_format import (
     MOST_BYTES,
     Record,
@@ -53,7 +54,7 @@ from tensorkit.provenance.labels import (
 from .mode import TrackingMode
 from .propagate import site_here
 from .scope import tracking
-from .tags import all_labels, holdings, writes_to
+from .tags import all_labels, clock, holdings, writes_to
 from .verdict import PATIENCE, Facts, ask_ranks, is_distributed
 
 # %% ../../nbs/provenance/files.ipynb #a5e5b6dc
@@ -165,13 +166,14 @@ def scope_facts(model: nn.Module, also_known: Labels = NO_LABELS) -> list[Facts]
     return [*facts, Facts(frozenset(), frozenset(also_known))]
 
 
-def _closed_scope_facts(model: nn.Module) -> list[Facts]:
+def _closed_scope_facts(model: nn.Module) -> Facts:
     "What left torch in the scopes that wrote the weights of `model`, and have closed since."
     records = [writes for tensor in tensors_in(model) if (writes := writes_to(tensor)) is not None]
-    closed = {scope for writes in records for scope in writes.scopes} - set(open_scopes(TrackingMode))
-    facts = [replace(each.ledger.facts_on(model, NO_LABELS, each.log, False), has_changed=False) for each in closed]
+    closed = {ledger for writes in records for ledger in writes.ledgers} - {*clock.ledgers.get(get_ident(), ())}
     older = frozenset(reduce(union, (writes.escaped_before for writes in records), NO_LABELS))
-    return [*facts, Facts(frozenset(), frozenset(), [(site_here("an earlier scope"), older, 1)], left_early=older)]
+    left = older.union(*(ledger.left for ledger in closed))
+    early = older.union(*(ledger.facts_on(model, NO_LABELS, EscapeLog(), False).left_early for ledger in closed))
+    return Facts(frozenset(), frozenset(), [(site_here("an earlier scope"), left, 1)], left_early=early)
 
 
 def write_provenance(
@@ -230,7 +232,7 @@ def save_provenance(
         assert save_provenance(model, "labels.json").exists()
     """
     named_tensors(model, trainable_only)  # what is no model is refused before it is looked into
-    facts = [*scope_facts(model), *_closed_scope_facts(model)]
+    facts = [*scope_facts(model), _closed_scope_facts(model)]
     write_provenance(file := _file(path), model, facts, timeout, trainable_only, chosen)
     return file
 

@@ -59,7 +59,7 @@ def _label_step(
     "Move the labels for each parameter. The `lists` are the parameters, the gradients, and each kind of state."
     lasting = [*shared, *lists[0], *chain.from_iterable(lists[2:])]  # gradients come and go
     labels = tagged_labels(lasting + lists[1])
-    summary = clock.now, [*clock.scopes.values()], list(map(id, lasting)), labels, writes_all
+    summary = clock.now, [*clock.ledgers.values()], list(map(id, lasting)), labels, writes_all
     record = record_for(lists[0][0])
     if summary == record.last_step and (context is None or context.is_simple):
         if context is not None:

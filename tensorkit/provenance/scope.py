@@ -6,7 +6,6 @@
 __all__ = ['OnEscape', 'tracking']
 
 # %% ../../nbs/provenance/scope.ipynb #b28d95c9
-import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from threading import get_ident
@@ -45,21 +44,21 @@ def _checkable(x: object) -> list[Route]:
 
 
 class _OnTheClock(Switch):
-    "Keeps a scope among the clock's open ones, which each write notes."
+    "Keeps a scope's ledger among those that each write in its thread notes."
 
-    def __init__(self, scope: Recording) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         super().__init__()
-        self.scope = weakref.ref(scope)  # or the scope, which holds this, would wait for the cycle collector
+        self.ledger = ledger
 
     def turn_on(self) -> None:
         with lock:
-            clock.scopes[get_ident()] = (*clock.scopes.get(get_ident(), ()), self.scope())
+            clock.ledgers[get_ident()] = (*clock.ledgers.get(get_ident(), ()), self.ledger)
 
     def turn_off(self) -> None:
         with lock:
-            for thread in [thread for thread, scopes in clock.scopes.items() if self.scope() in scopes]:
-                if others := tuple(each for each in clock.scopes.pop(thread) if each is not self.scope()):
-                    clock.scopes[thread] = others
+            for thread in [thread for thread, ledgers in clock.ledgers.items() if self.ledger in ledgers]:
+                if others := tuple(each for each in clock.ledgers.pop(thread) if each is not self.ledger):
+                    clock.ledgers[thread] = others
 
 # %% ../../nbs/provenance/scope.ipynb #225307cb
 class tracking(Recording):
@@ -91,8 +90,8 @@ class tracking(Recording):
         if on_escape not in ("record", "warn", "raise"):
             raise ValueError(f"on_escape must be 'record', 'warn' or 'raise', not {on_escape!r}")
         self.on_escape, self.history = on_escape, history
-        self.switches += [loaders_heard, _OnTheClock(self)]
         self.ledger = Ledger()
+        self.switches += [loaders_heard, _OnTheClock(self.ledger)]
         self._warnings: Counter[Site] = Counter()
 
     def __repr__(self) -> str:

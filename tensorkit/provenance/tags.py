@@ -37,7 +37,7 @@ class Clock:
     "Counts the writes that changed the labels of a storage, and the first escape of each label."
 
     now = 0
-    scopes: ClassVar[dict[int, tuple[Any, ...]]] = {}  # the open `tracking` scopes of each thread
+    ledgers: ClassVar[dict[int, tuple[Any, ...]]] = {}  # those of the open `tracking` scopes, for each thread
 
     def tick(self) -> int:
         with lock:
@@ -60,7 +60,7 @@ class Writes:
     cleared_written_at: int = 0  # when those had last been written
     seen_at: int = 0  # when this record was made
     changed_at: int = 0  # when values, labelled or not, were last put in the memory
-    scopes: tuple[Any, ...] = ()  # those that were open at that time
+    ledgers: tuple[Any, ...] = ()  # those of the scopes that were open at that time
     escaped_before: Labels = NO_LABELS  # what had left torch in the scopes of earlier changes
     last_step: Any = None  # an optimiser's note of a step that changed no label
     is_exposed: bool = False  # whether the memory has been handed to NumPy, whose writes torch does not report
@@ -86,9 +86,9 @@ def note_change(tensor: Tensor) -> Writes:
     "Record that values were put in the memory of `tensor` just now."
     writes = record_for(tensor)
     writes.changed_at = clock.now
-    if writes.scopes is not (scopes := clock.scopes.get(get_ident(), ())):
-        escaped = [scope.ledger.left for scope in writes.scopes if scope not in scopes]
-        writes.scopes, writes.escaped_before = scopes, reduce(union, escaped, writes.escaped_before)
+    if writes.ledgers is not (ledgers := clock.ledgers.get(get_ident(), ())):
+        escaped = [ledger.left for ledger in writes.ledgers if ledger not in ledgers]
+        writes.ledgers, writes.escaped_before = ledgers, reduce(union, escaped, writes.escaped_before)
     return writes
 
 # %% ../../nbs/provenance/tags.ipynb #910553a5
@@ -130,7 +130,7 @@ def forget_writes(tensor: Tensor) -> None:
     with lock:
         if (writes := writes_to(tensor)) is None:
             return
-        writes.scopes, writes.escaped_before = (), NO_LABELS
+        writes.ledgers, writes.escaped_before = (), NO_LABELS
         if writes.route.labels:
             writes.cleared = union(writes.cleared, writes.route.labels)
             writes.cleared_written_at = writes.written_at

@@ -140,7 +140,7 @@ def _pushing(run: Run, pending: list[Any], begin: Any, settings: Any, state: Any
         shutil.copyfile(record, record_beside(settings.output_dir))
     return begin(settings, state, *args)
 
-
+# %% ../../nbs/trainers/hugging_face.ipynb #2db3112c
 def _starting(run: Run, is_training: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not run.depth:
         take_over(run, run.model, run.trainer.args.output_dir, is_training)

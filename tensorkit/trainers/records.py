@@ -269,7 +269,7 @@ def _records_near(output: Place) -> list[Place]:
                     folders.append(entry.path)
     return list(dict.fromkeys(found))
 
-
+# %% ../../nbs/trainers/records.ipynb #8368d74c
 def _trained_prints(record: Record) -> set[str]:
     "The fingerprints of the tensors that have the most labels."
     entries = [entry for entry in record.entries.values() if not entry.optional]
@@ -294,7 +294,7 @@ def _is_as_initialised(tensor: Tensor) -> bool:
     with overrides_off():
         return tensor.layout is strided and bool((tensor == 0).all() or (tensor == 1).all())
 
-
+# %% ../../nbs/trainers/records.ipynb #9420f6e8
 def _inherit(model: nn.Module, named: list[Place], nearby: list[Place]) -> None:
     "Load the records that `model` has weights of. Those that it has `named` itself must fit."
     tensors = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]

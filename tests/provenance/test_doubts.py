@@ -458,14 +458,15 @@ def test_a_score_after_the_training_counts_as_it_did_in_the_scope(chosen, doubts
         assert read_provenance(save_provenance(model, tmp_path, chosen=chosen)).doubts == doubts
 
 
-def test_weights_keep_only_the_last_scope_alive():
-    model, scopes = nn.Linear(2, 1), weakref.WeakSet()
+def test_weights_keep_no_scope_alive_and_only_the_last_ledger():
+    model, kept = nn.Linear(2, 1), weakref.WeakSet()
     for _ in range(5):
         with tracking() as scope:
-            scopes.add(scope)
+            kept.update([scope, scope.ledger])
             fit(model, ones("train"))(ones("test")).tolist()
+    ledger, scope = scope.ledger, None
     gc.collect()
-    assert list(scopes) == [scope]
+    assert list(kept) == [ledger]
 
 
 def test_numbers_take_the_labels_of_their_own_dataset():

@@ -202,7 +202,7 @@ def _tag_owners(target: Tensor, is_first: bool) -> None:
             base = view_base(owner)
             if (behind := origin_of(owner) if base is None else base) is not None:
                 known.append(behind)
-        others = other_owners(known) if is_first and target.is_leaf else []
+        others = other_owners(known) if is_first and not has_graph(target) else []
     for owner in known + others:
         route_of(owner)
 

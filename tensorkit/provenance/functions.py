@@ -19,7 +19,7 @@ from .aliases import unlabelled, write_labels
 from .datasets import is_dataset, is_record, label_dataset, label_loader, labelled_copy
 from .labels import Route, as_labels, split_doubts
 from .subclass import ProvenanceTensor
-from .tags import all_labels, forget_writes, holdings, promises_in, remove_tag, unseen
+from .tags import all_labels, forget_writes, has_graph, holdings, promises_in, remove_tag, unseen
 from .verdict import is_distributed
 
 # %% ../../nbs/provenance/functions.ipynb #1709ee05
@@ -147,7 +147,7 @@ def clear_provenance(
         warn("the module holds a labelled dataset or loader, which keeps its labels; give it the original")
     tensors = list(found.tensors.values())
     with overrides_off():
-        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf or tensor.retains_grad]
+        gradients = [tensor.grad for tensor in tensors if not has_graph(tensor) or tensor.retains_grad]
     for tensor in (*tensors, *tensors_in(gradients)):
         for part in (tensor, *inner_tensors(tensor)):
             forget_writes(part)

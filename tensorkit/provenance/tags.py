@@ -230,7 +230,10 @@ def remove_tag(tensor: Tensor) -> None:
 # %% ../../nbs/provenance/tags.ipynb #c5f77fe7
 def has_graph(tensor: Tensor) -> bool:
     with overrides_off():
-        return not tensor.is_leaf
+        try:
+            return not tensor.is_leaf
+        except RuntimeError:  # a view from `chunk` or `no_grad`, whose base was written: torch refuses its new graph
+            return True
 
 
 def labels_of(tensor: Tensor) -> Labels:

@@ -525,3 +525,14 @@ def test_a_constrained_model_is_judged_as_a_plain_one(method, built):
         assert verdicts(t, model, "test") == ["unknown", "clean"]
         bounds.upper_bound = 2 + abs(score)
         assert verdicts(t, model, "test") == ["unknown"] * 2
+
+
+@pytest.mark.parametrize("scope", [tracking, contextlib.nullcontext])
+def test_a_write_through_a_view_that_autograd_has_given_up_on(scope):
+    weight = track(nn.Linear(2, 2), "base").weight
+    with torch._C.DisableTorchFunctionSubclass():  # as a library's own code makes them
+        halves = weight.chunk(2)
+    with scope(), torch.no_grad():
+        halves[0].add_(ones("train")[0])
+        assert labels(weight) == labels(halves[1]) == {"base", "train"}
+    assert not labels(clear_provenance([weight, *halves]))

@@ -62,7 +62,7 @@ def test_the_first_rank_writes_the_file(run_two_ranks, tmp_path):
         if rank == 0:
             with warnings.catch_warnings(record=True):
                 file = save_provenance(net, folder, timeout=0.1)
-            assert read_provenance(file).doubts == {{("tensorkit: any label",)}}
+            assert read_provenance(file).doubts == {{("tensorkit: any label",), "test"}}
     """)
     assert printed == ["[0, 1] clean\nunknown\n['far', 'test']\nrefused"] * 2
 

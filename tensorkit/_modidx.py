@@ -2090,6 +2090,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                             'tensorkit/construct/sources.py'),
                                              'tensorkit.construct.sources._pandas_values': ( 'construct/sources.html#_pandas_values',
                                                                                              'tensorkit/construct/sources.py'),
+                                             'tensorkit.construct.sources._slices_share_memory': ( 'construct/sources.html#_slices_share_memory',
+                                                                                                   'tensorkit/construct/sources.py'),
                                              'tensorkit.construct.sources._typed': ( 'construct/sources.html#_typed',
                                                                                      'tensorkit/construct/sources.py'),
                                              'tensorkit.construct.sources._viewed_groups': ( 'construct/sources.html#_viewed_groups',

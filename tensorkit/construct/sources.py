@@ -235,6 +235,12 @@ def _check_separator(frame: Any) -> None:
 _FEW_COLUMNS = 4  # fewer are fetched sooner one at a time than together
 
 
+def _slices_share_memory(frame: Any, columns: slice) -> bool:
+    "Before version 3, pandas may copy the columns that are sliced from a frame. One row shows whether it does."
+    row = frame.iloc[:1]
+    return np.may_share_memory(row.iloc[:, columns].to_numpy(), row.iloc[:, columns].to_numpy())
+
+
 def _pandas_table(frame: Any) -> Frame:
     length, width = frame.shape
     if width == 1 and length:
@@ -248,6 +254,7 @@ def _pandas_table(frame: Any) -> Frame:
         dtype, stop = dtypes[0], start + len(dtypes)
         is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
         is_worth_a_look = is_plain and not is_short and _FEW_COLUMNS <= len(dtypes) < width
+        is_worth_a_look = is_worth_a_look and _slices_share_memory(frame, slice(start, stop))
         if is_worth_a_look and (found := _viewed_groups(frame.iloc[:, start:stop], start, length, len(dtypes))):
             groups += found
         else:

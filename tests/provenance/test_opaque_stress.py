@@ -199,7 +199,9 @@ def counting_calls(interrupt_at=None):
     count = [0]
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+        # Before 3.11, an error in this hook as a generator resumes skips its `finally`, which a real Ctrl-C does not.
+        is_resumed = sys.version_info < (3, 11) and frame.f_lasti >= 0
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE) and not is_resumed:
             count[0] += 1
             if count[0] == interrupt_at and frame.f_code.co_name not in UNGUARDED:
                 raise KeyboardInterrupt

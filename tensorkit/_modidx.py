@@ -27,6 +27,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                       'tensorkit/base/containers.py'),
                                            'tensorkit.base.containers.inner_tensors': ( 'base/containers.html#inner_tensors',
                                                                                         'tensorkit/base/containers.py'),
+                                           'tensorkit.base.containers.instances_among': ( 'base/containers.html#instances_among',
+                                                                                          'tensorkit/base/containers.py'),
                                            'tensorkit.base.containers.is_dense': ( 'base/containers.html#is_dense',
                                                                                    'tensorkit/base/containers.py'),
                                            'tensorkit.base.containers.is_wrapper': ( 'base/containers.html#is_wrapper',

@@ -6,7 +6,7 @@
 __all__ = ['Path', 'Stop', 'ATOMS', 'NOT_DATA', 'CODE', 'Parts', 'WHOLE', 'contents', 'leaves', 'with_items', 'rebuild',
            'map_leaves', 'find_tensors', 'attributes_of', 'parts_of', 'Found', 'walk', 'tensors_in', 'unseen_in',
            'graph_nodes', 'graph_leaves', 'is_wrapper', 'inner_tensors', 'storage_of', 'is_dense', 'fills_storage',
-           'sent_to']
+           'sent_to', 'instances_among']
 
 # %% ../../nbs/base/containers.ipynb #6706f13d
 import copy
@@ -302,3 +302,8 @@ def fills_storage(tensor: Tensor) -> bool:
 def sent_to(device: torch.device, own: Tensor) -> Tensor:
     "One of the library's own small tensors on `device`, without waiting where that is safe."
     return own.to(device, non_blocking=own.is_cpu and device.type != "mps")
+
+# %% ../../nbs/base/containers.ipynb #61a13cfd
+def instances_among(objects: list[Any], classes: type | tuple[type, ...]) -> list[Any]:
+    kinds = {cls for cls in set(map(type, objects)) if issubclass(cls, classes)}
+    return [item for item in objects if type(item) in kinds]

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from ..base.containers import instances_among
 from ..base.torch_internals import children_of, parameters_of
 
 # %% ../../nbs/constraints/lookup.ipynb #16cbdac8
@@ -90,7 +91,5 @@ def live_modules(collects: bool = True) -> list[nn.Module]:
     "Every initialised module in this process, apart from TorchScript's. Without `collects`, some may be garbage."
     if collects:
         gc.collect()
-    everything = gc.get_objects()
-    kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, nn.Module)}
-    modules = [value for value in everything if type(value) in kinds]
+    modules = instances_among(gc.get_objects(), nn.Module)
     return [module for module in modules if "training" in vars(module) and not issubclass(type(module), ScriptModule)]

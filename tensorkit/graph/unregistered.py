@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..base.containers import graph_leaves
+from ..base.containers import graph_leaves, instances_among
 from ..base.features import EXPERIMENTS
 from ..base.frames import Line, caller_line
 from ..base.patches import Patch
@@ -87,9 +87,7 @@ def _steady(trace: Trace) -> dict[str, Tensor]:
 # %% ../../nbs/graph/unregistered.ipynb #97348b65
 def _owned(made: Made) -> Iterator[Tensor]:
     "The parameters of every optimiser, and of every module that is not in `made`."
-    everything = gc.get_objects()
-    kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (nn.Module, Optimizer))}
-    for owner in [item for item in everything if type(item) in kinds and id(item) not in made]:
+    for owner in [item for item in instances_among(gc.get_objects(), (nn.Module, Optimizer)) if id(item) not in made]:
         with suppress(Exception):  # it may be half built
             if isinstance(owner, nn.Module):
                 yield from nn.Module.parameters(owner)

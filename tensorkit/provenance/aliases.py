@@ -18,7 +18,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.utils.weak import WeakIdRef
 
 from ..base import torch_internals
-from ..base.containers import fills_storage, inner_tensors, storage_of
+from ..base.containers import fills_storage, inner_tensors, instances_among, storage_of
 from ..base.frames import caller_line
 from tensorkit.base.torch_internals import (
     any_function_mode,
@@ -158,8 +158,7 @@ def _held_by(holder: Any) -> list[Any]:
 def _index_storages() -> None:
     "Search the whole heap, and fill `_holders` anew."
     everything = gc.get_objects()
-    kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, nn.Module)}
-    modules = [item for item in everything if type(item) in kinds]
+    modules = instances_among(everything, nn.Module)
     holders = {id(tensor): module for module in modules for tensor in live_tensors(_held_by(module))}
     _holders.clear()
     for tensor in live_tensors(everything):
